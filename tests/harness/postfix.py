@@ -17,6 +17,7 @@ from harness.ports import HOST, free_port, is_listening
 from harness.process import Process
 
 HOSTNAME = "postfix.test"
+IMPORTED = "MAIL_CONFIG MAIL_DEBUG MAIL_LOGTAG TZ LANG=C POSTLOG_SERVICE POSTLOG_HOSTNAME"
 
 SERVICES = """\
 pickup   unix       n - n 60    1 pickup
@@ -49,12 +50,14 @@ class Postfix(Process):
     certificate  a harness.tls.Certificate: demand STARTTLS
     users        {name: password}: demand AUTH PLAIN or LOGIN (needs saslpasswd2)
     parent       where to make the folder; the postfix user must be able to reach it, which rules out tmp_path
+    env          more environment variables for its daemons, such as a SlowDisk's
     """
 
-    def __init__(self, relay_port, settings=None, *, certificate=None, users=None, parent=None):
+    def __init__(self, relay_port, settings=None, *, certificate=None, users=None, parent=None, env=None):
         self.port = free_port()
         self.certificate = certificate
         self.users = users or {}
+        self.env = env or {}
         self.folder = Path(tempfile.mkdtemp(prefix="postfix-", dir=parent))
         self.config_folder = self.folder / "etc"
         super().__init__(self.folder / "mail.log")
@@ -66,7 +69,7 @@ class Postfix(Process):
 
     def start(self):
         master = Path(self.run("postconf", "-h", "daemon_directory").strip(), "master")
-        self.spawn([master, "-c", self.config_folder])
+        self.spawn([master, "-c", self.config_folder], env=os.environ | self.env)
         self.wait_until_started(lambda: is_listening(self.port))
         return self
 
@@ -107,6 +110,9 @@ class Postfix(Process):
             }
         if self.users:
             main |= self._install_users()
+        if self.env:
+            # Each Postfix program drops the variables that are not named here.
+            main["import_environment"] = " ".join([IMPORTED, *self.env])
         main |= overrides
         (self.config_folder / "main.cf").write_text("".join(f"{key} = {value}\n" for key, value in main.items()))
         (self.config_folder / "master.cf").write_text(f"{HOST}:{self.port} inet n - n - - smtpd\n{SERVICES}")
