@@ -3,6 +3,8 @@
 set -eu
 umask 022
 
+mailer_links='/usr/sbin/sendmail /usr/lib/sendmail /usr/bin/mailq /usr/bin/newaliases'
+
 usage() {
     cat <<EOF
 Usage: install.sh [--sendmail] [--sql-user USER]... [--python PATH] [--prefix DIR]
@@ -10,7 +12,7 @@ Usage: install.sh [--sendmail] [--sql-user USER]... [--python PATH] [--prefix DI
 Installs mailqueued from this checkout: a service user, a virtual environment, a config
 and systemd units. An existing config, secret or queue is kept.
 
-  --sendmail        also link sendmail and mailq, unless another mailer owns them
+  --sendmail        also link sendmail, mailq and newaliases, unless another mailer owns them
   --sql-user USER   let USER insert rows; USER can then read and change all queued mail
   --python PATH     build the environment with this Python, 3.11 or newer (/usr/bin/python3)
   --prefix DIR      put every file, and the user accounts, under DIR and leave systemd alone
@@ -23,10 +25,10 @@ fail() {
 }
 
 parse_arguments() {
-    prefix='' python=/usr/bin/python3 sql_users='' mailer_links=''
+    prefix='' python=/usr/bin/python3 sql_users='' be_mailer=''
     while [ $# -gt 0 ]; do
         case $1 in
-            --sendmail) mailer_links='/usr/sbin/sendmail /usr/lib/sendmail /usr/bin/mailq' ;;
+            --sendmail) be_mailer=yes ;;
             --sql-user | --python | --prefix)
                 case ${2-} in
                     '' | -*) fail "$1 needs a value" ;;
@@ -47,11 +49,12 @@ parse_arguments() {
     source=$(dirname "$(dirname "$(realpath -- "$0")")")
     venv=$prefix/opt/mailqueued
     program=$venv/bin/mailqueued
+    launcher=$venv/bin/sendmail
     config=$prefix/etc/mailqueued.toml
     secrets=$prefix/etc/mailqueued
     state=$prefix/var/lib/mailqueued
+    private=$prefix/var/lib/mailqueued-private
     units=$prefix/usr/local/lib/systemd/system
-    links="/usr/local/bin/mailqueued $mailer_links"
 }
 
 # id_of passwd|group NAME prints the numeric id, and fails if there is no such account.
@@ -62,6 +65,13 @@ id_of() {
 
 exists() {
     [ -e "$1" ] || [ -L "$1" ]
+}
+
+is_our_link() {
+    case $(readlink "$1") in
+        "$program" | "$launcher") return 0 ;;
+        *) return 1 ;;
+    esac
 }
 
 # Runs before anything is changed.
@@ -77,8 +87,8 @@ check_host() {
     for user in $sql_users; do
         id_of passwd "$user" >/dev/null || fail "--sql-user: there is no user $user"
     done
-    for link in $links; do
-        if exists "$prefix$link" && [ "$(readlink "$prefix$link")" != "$program" ]; then
+    for link in /usr/local/bin/mailqueued ${be_mailer:+$mailer_links}; do
+        if exists "$prefix$link" && ! is_our_link "$prefix$link"; then
             fail "$prefix$link belongs to another program, so nothing was changed." \
                 "Remove that program first: see \"Replacing another mailer\" in docs/deploy.md"
         fi
@@ -109,14 +119,29 @@ install_program() {
         "$python" -m venv --clear "$venv"
         echo "$wanted" >"$venv/built-with"
     fi
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade "$source"
+    # Callers of sendmail cannot write the byte code, and would compile the program on every call.
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade --compile "${source}[dkim,web]"
     as_service "$program" --help >/dev/null ||
         fail "the service user cannot run $program; give --python one that is outside any home folder"
 }
 
+# sendmail runs once for each mail, and pip's own script spends most of that time on site and on imports.
+install_launcher() {
+    packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    cat >"$launcher.new" <<EOF
+#!$venv/bin/python -IS
+import sys
+sys.path.append("$packages")
+from mailqueued import main
+sys.exit(main())
+EOF
+    chmod 0755 "$launcher.new"
+    mv -f "$launcher.new" "$launcher"
+}
+
 # Prints a shipped file with its paths moved under the prefix.
 relocated() {
-    sed -E "s#/(etc|opt|run|var/lib)/mailqueued#$prefix&#g" "$source/deploy/$1"
+    sed -E "s#/(etc|opt|run|var/lib)/mailqueued|/etc/aliases#$prefix&#g" "$source/deploy/$1"
 }
 
 install_config() {
@@ -124,6 +149,7 @@ install_config() {
     exists "$secrets" || install -d -m 0750 -g "$gid" "$secrets"
     exists "$secrets/relay-password" || install -m 0640 -g "$gid" /dev/null "$secrets/relay-password"
     exists "$state" || install -d -m 0700 -o "$uid" -g "$gid" "$state"
+    exists "$private" || install -d -m 0700 -o "$uid" -g "$gid" "$private"
 }
 
 # SQLite's side files take the database's mode and their creator's group. Without a setgid folder
@@ -137,10 +163,18 @@ share_database() {
         -exec chgrp "$sql_gid" {} + -exec chmod 0660 {} +
 }
 
+link_to() {
+    mkdir -p "$(dirname "$2")"
+    ln -sfT "$1" "$2"
+}
+
+# Links from an earlier install are brought up to date with or without --sendmail.
 install_links() {
-    for link in $links; do
-        mkdir -p "$(dirname "$prefix$link")"
-        exists "$prefix$link" || ln -s "$program" "$prefix$link"
+    link_to "$program" "$prefix/usr/local/bin/mailqueued"
+    for link in $mailer_links; do
+        if [ -n "$be_mailer" ] || is_our_link "$prefix$link"; then
+            link_to "$launcher" "$prefix$link"
+        fi
     done
 }
 
@@ -164,13 +198,14 @@ mailqueued is installed. If this is the first time:
   4. systemctl enable --now mailqueued
 EOF
     [ -z "$sql_users" ] || echo "Restart the programs of$sql_users, so that they join the group mailqueued-sql."
-    [ -z "$mailer_links" ] || echo 'To keep apt from replacing the sendmail link, see docs/deploy.md.'
+    [ -z "$be_mailer" ] || echo 'To keep apt from replacing the sendmail link, see docs/deploy.md.'
 }
 
 parse_arguments "$@"
 check_host
 create_accounts
 install_program
+install_launcher
 install_config
 [ -z "$sql_users" ] || share_database
 install_links

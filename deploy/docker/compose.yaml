@@ -22,6 +22,8 @@ services:
       MAILQUEUED_INGRESS_ALLOW_NETWORKS: 172.29.25.0/24,127.0.0.0/8
     volumes:
       - queue:/var/lib/mailqueued
+      # Rotated OAuth tokens. Share this volume with no other container.
+      - private:/var/lib/mailqueued-private
     ports:
       # Keep this on loopback: published connections can appear to come from the allowed subnet.
       - 127.0.0.1:2525:2525
@@ -58,5 +60,6 @@ networks:
 
 volumes:
   queue:
+  private:
   prometheus:
   grafana:

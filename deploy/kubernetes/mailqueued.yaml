@@ -1,4 +1,4 @@
-# Three independent queues behind one Service. They share nothing: each replica has its own volume.
+# Three independent queues behind one Service. They share nothing: each replica has its own volumes.
 # Before applying, set the image, the relay and the pod network, and create the Secret (docs/deploy.md).
 apiVersion: v1
 kind: ConfigMap
@@ -8,7 +8,6 @@ data:
   mailqueued.toml: |
     [queue]
     path = "/var/lib/mailqueued/queue.db"
-    retry_delay = ["1m", "5m", "15m", "1h", "4h", "8h", "12h", "24h"]
 
     [ingress]
     listen = ["0.0.0.0:2525"]
@@ -56,6 +55,8 @@ spec:
         runAsUser: 10025
         runAsGroup: 10025
         fsGroup: 10025
+        # Otherwise every start would open the daemon's private files to the group.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:
@@ -98,6 +99,7 @@ spec:
               drop: [ALL]
           volumeMounts:
             - {name: queue, mountPath: /var/lib/mailqueued}
+            - {name: private, mountPath: /var/lib/mailqueued-private}
             - {name: config, mountPath: /etc/mailqueued.toml, subPath: mailqueued.toml, readOnly: true}
             - {name: secrets, mountPath: /etc/mailqueued, readOnly: true}
       volumes:
@@ -116,6 +118,14 @@ spec:
         resources:
           requests:
             storage: 5Gi
+    # Rotated OAuth tokens: a few kilobytes, but many storage classes give no less than this.
+    - metadata:
+        name: private
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests:
+            storage: 1Gi
 ---
 # Apps send to mailqueued:25.
 apiVersion: v1

@@ -3,9 +3,9 @@
 import os
 import stat
 
-from harness.daemon import clean_environment
+from harness.daemon import ROOT, clean_environment
 from harness.ports import HOST
-from shipped import DEPLOY, run
+from shipped import run
 
 # The installer's default. The Python that runs the tests may be out of other users' reach.
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -20,9 +20,11 @@ class Installation:
         self.prefix = prefix
         self.wheels = wheels
         self.program = prefix / "usr/local/bin/mailqueued"
+        self.launcher = prefix / "opt/mailqueued/bin/sendmail"
         self.config = prefix / "etc/mailqueued.toml"
         self.password = prefix / "etc/mailqueued/relay-password"
         self.database = prefix / "var/lib/mailqueued/queue.db"
+        self.private = prefix / "var/lib/mailqueued-private"
         self.socket = prefix / "run/mailqueued/smtp.sock"
         self.units = prefix / "usr/local/lib/systemd/system"
         self.socket.parent.mkdir(parents=True)
@@ -30,9 +32,9 @@ class Installation:
         (prefix / "etc/passwd").write_text("".join(f"{name}:x:{n}:{n}::/:/bin/sh\n" for name, n in USERS.items()))
         (prefix / "etc/group").write_text("".join(f"{name}:x:{n}:\n" for name, n in USERS.items()))
 
-    def install(self, *options, **run_options):
+    def install(self, *options, checkout=ROOT, **run_options):
         offline = clean_environment() | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.wheels)}
-        return run(DEPLOY / "install.sh", "--prefix", self.prefix, *options, env=offline, **run_options)
+        return run(checkout / "deploy/install.sh", "--prefix", self.prefix, *options, env=offline, **run_options)
 
     def as_user(self, name):
         """The start of a command line that runs as this user, with the groups that a login would give."""
@@ -40,24 +42,36 @@ class Installation:
         groups = [gid, *(entry[2] for entry in self._accounts("group") if name in entry[3].split(","))]
         return ["setpriv", "--reuid", uid, "--regid", gid, "--groups", ",".join(groups), "--no-new-privs"]
 
+    def uid(self, name):
+        return int(run(*self.as_user(name), "id", "-u").stdout)
+
+    def sendmail(self, recipient):
+        """Through the link, as a user who can reach neither the queue nor the secrets."""
+        command = [*self.as_user("stranger"), self.prefix / "usr/sbin/sendmail", "-f", "cron@example.com", recipient]
+        found = {"MAILQUEUED_CONFIG": str(self.config), "MAILQUEUED_INGRESS_LISTEN": f"unix:{self.socket}"}
+        run(*command, input="Subject: Report\n\nAll is well.\n", env={"PATH": "/usr/bin:/bin"} | found, cwd="/")
+
     def can_read(self, user, path):
         assert path.exists()
-        return run(*self.as_user(user), "head", "-c0", path, check=False).returncode == 0
+        return run(*self.as_user(user), "test", "-r", path, check=False).returncode == 0
 
     def service(self, make_daemon, make_relay):
         """A daemon, not yet started, of the installed program, config and user; and the relay that it logs in to."""
         relay = make_relay(users=RELAY_LOGIN)
+        return self.daemon(make_daemon, relay.port), relay
+
+    def daemon(self, make_daemon, relay_port):
         self.password.write_text(*RELAY_LOGIN.values())
         overrides = {
             "MAILQUEUED_RELAY_HOST": HOST,
-            "MAILQUEUED_RELAY_PORT": str(relay.port),
+            "MAILQUEUED_RELAY_PORT": str(relay_port),
             "MAILQUEUED_RELAY_TLS": "none",
             "MAILQUEUED_METRICS_LISTEN": f"{HOST}:0",
         }
         daemon = make_daemon(start=False, program=[self.program], prefix=self.as_user("mailqueued"), env=overrides)
         daemon.config_path = self.config
         daemon.config["queue"]["path"] = self.database
-        return daemon, relay
+        return daemon
 
     def snapshot(self):
         """The mode, owner and content of everything outside the virtual environment."""

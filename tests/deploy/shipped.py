@@ -12,8 +12,8 @@ GRAFANA = ROOT / "grafana"
 DRAIN_SECONDS = 30
 
 
-def run(*command, check=True, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=170, **options)
+def run(*command, check=True, timeout=170, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0 or not check, f"{command} exited {done.returncode}:\n{done.stdout}\n{done.stderr}"
     return done
 

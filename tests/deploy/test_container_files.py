@@ -1,4 +1,4 @@
-"""The Dockerfile and the compose file, as far as they can be checked without a container engine."""
+"""The Dockerfile and the compose file, as far as they can be checked without a container engine. See in_podman.py."""
 
 import ipaddress
 import json
@@ -41,11 +41,13 @@ def test_the_build_context_holds_exactly_what_the_image_copies():
     assert (DOCKER / build["context"] / build["dockerfile"]).resolve() == DOCKER / "Dockerfile"
 
 
-def test_the_container_is_unprivileged_and_writes_to_one_volume():
+def test_the_container_is_unprivileged_and_writes_only_to_its_volumes():
     image, service = dockerfile(), SERVICES["mailqueued"]
     assert re.fullmatch(r"[1-9]\d*:[1-9]\d*", image["USER"])
-    assert image["VOLUME"] == str(PurePath(IMAGE_CONFIG["queue"]["path"]).parent)
-    assert service["volumes"] == [f"queue:{image['VOLUME']}"]
+    folder = PurePath(IMAGE_CONFIG["queue"]["path"]).parent
+    assert image["VOLUME"].split() == [str(folder), f"{folder}-private"]
+    assert service["volumes"] == [f"queue:{folder}", f"private:{folder}-private"]
+    assert {"queue", "private"} <= set(COMPOSE["volumes"])
     assert service["read_only"] is True
 
 

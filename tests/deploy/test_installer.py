@@ -6,7 +6,7 @@ import pytest
 from harness.programs import need
 from shipped import DEPLOY, run, unit_values
 
-MAILER_LINKS = ["usr/sbin/sendmail", "usr/lib/sendmail", "usr/bin/mailq"]
+MAILER_LINKS = ["usr/sbin/sendmail", "usr/lib/sendmail", "usr/bin/mailq", "usr/bin/newaliases"]
 
 
 def test_shellcheck_finds_nothing():
@@ -20,24 +20,29 @@ def test_a_plain_install_is_complete_and_keeps_its_secrets(host):
     config = tomllib.loads(host.config.read_text())
     assert config["queue"]["path"] == str(host.database)
     assert config["relay"][0]["password_file"] == str(host.password)
+    assert config["queue"]["aliases_file"] == str(host.prefix / "etc/aliases")
     assert "password" not in config["relay"][0]
     assert host.can_read("stranger", host.config)
     assert host.can_read("mailqueued", host.password)
     assert not host.can_read("stranger", host.password)
     assert not host.can_read("stranger", host.database.parent)
+    assert (host.private.stat().st_uid, host.private.stat().st_mode & 0o7777) == (host.uid("mailqueued"), 0o700)
+    run(*host.as_user("mailqueued"), host.launcher.with_name("python"), "-c", "import bottle, cryptography", cwd="/")
+    (byte_code,) = host.prefix.glob("opt/mailqueued/lib/*/site-packages/__pycache__/mailqueued.*.pyc")
+    assert host.can_read("stranger", byte_code)
     assert "sendmail" in run(*host.as_user("stranger"), host.program, "--help").stdout
     assert not [link for link in MAILER_LINKS if (host.prefix / link).is_symlink()]
 
     service, socket = host.units / "mailqueued.service", host.units / "mailqueued.socket"
     assert unit_values(service, "ExecStart") == [f"{host.program.resolve()} serve --config {host.config}"]
-    assert unit_values(service, "ReadWritePaths") == [str(host.database.parent)]
+    assert unit_values(service, "ReadWritePaths") == [str(host.database.parent), str(host.private)]
     assert str(host.socket) in unit_values(socket, "ListenStream")
     assert config["ingress"]["listen"] == [f"unix:{host.socket}"]
 
 
 def test_a_second_run_changes_nothing_and_keeps_what_the_operator_wrote(host):
     host.install("--sendmail", "--sql-user", "app")
-    assert {(host.prefix / link).resolve() for link in MAILER_LINKS} == {host.program.resolve()}
+    assert {(host.prefix / link).resolve() for link in MAILER_LINKS} == {host.launcher}
     host.config.write_text("# mine\n")
     host.password.write_text("secret")
     host.database.write_text("mail")
@@ -56,6 +61,14 @@ def test_a_second_run_replaces_the_program_even_at_the_same_version(host):
 
     host.install()
     assert "sendmail" in run(host.program, "--help").stdout
+
+
+def test_without_the_option_another_mailers_links_are_left_alone(host):
+    theirs = host.prefix / "usr/sbin/sendmail"
+    theirs.parent.mkdir(parents=True)
+    theirs.symlink_to("exim4")
+    host.install()
+    assert theirs.readlink().name == "exim4"
 
 
 @pytest.mark.parametrize("name", MAILER_LINKS)

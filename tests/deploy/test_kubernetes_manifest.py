@@ -21,12 +21,13 @@ def test_an_object_fits_the_schema_which_refuses_unknown_fields(key):
         schema.validate(OBJECTS[key] | {"unheardOf": 1}, schema.latest_version(), strict=True)
 
 
-def test_each_replica_keeps_its_queue_on_a_volume_of_its_own():
-    (claim,) = STATEFUL_SET["volumeClaimTemplates"]
+def test_each_replica_keeps_its_queue_and_tokens_on_volumes_of_its_own():
+    claims = STATEFUL_SET["volumeClaimTemplates"]
     mounts = {mount["name"]: PurePath(mount["mountPath"]) for mount in CONTAINER["volumeMounts"]}
-    assert mounts[claim["metadata"]["name"]] == PurePath(CONFIG["queue"]["path"]).parent
+    folder = PurePath(CONFIG["queue"]["path"]).parent
+    assert [str(mounts[claim["metadata"]["name"]]) for claim in claims] == [str(folder), f"{folder}-private"]
     assert mounts["secrets"] == PurePath(CONFIG["relay"][0]["password_file"]).parent
-    assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
+    assert all(claim["spec"]["accessModes"] == ["ReadWriteOnce"] for claim in claims)
 
 
 @pytest.mark.parametrize(

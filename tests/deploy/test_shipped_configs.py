@@ -17,14 +17,16 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_daemon_delivers_with_it(name, make_daemon, make_relay, tmp_path):
-    """Only the places are overridden: paths, listeners and the relay's address."""
+def test_a_daemon_delivers_with_it(name, make_daemon, make_relay, make_token_endpoint, tmp_path):
+    """Only the places are overridden: paths, listeners, the webhook and the relay's address."""
     relay = make_relay(users={"server@example.com": "secret"}, tls="starttls")
     (tmp_path / "password").write_text("secret\n")
     daemon = make_daemon(start=False)
     daemon.config_path.write_text(CONFIGS[name])
     daemon.env = {
         "MAILQUEUED_QUEUE_PATH": str(daemon.database),
+        "MAILQUEUED_QUEUE_ALIASES_FILE": str(tmp_path / "aliases"),
+        "MAILQUEUED_NOTIFY_URL": make_token_endpoint().url,
         "MAILQUEUED_INGRESS_LISTEN": f"{HOST}:0",
         "MAILQUEUED_METRICS_LISTEN": f"{HOST}:0",
         "MAILQUEUED_RELAY_HOST": HOST,
@@ -40,12 +42,8 @@ def test_a_daemon_delivers_with_it(name, make_daemon, make_relay, tmp_path):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_retries_start_at_a_minute_and_span_more_than_a_day(name):
-    queue = tomllib.loads(CONFIGS[name])["queue"]
-    minutes = [int(delay[:-1]) * {"m": 1, "h": 60}[delay[-1]] for delay in queue["retry_delay"]]
-    assert minutes[0] == 1
-    assert sum(minutes) > 24 * 60
-    assert "max_tries" not in queue
+def test_it_leaves_the_times_unset_because_setting_one_turns_its_safety_net_off(name):
+    assert not {"retry_delay", "max_tries", "keep_failed"} & set(tomllib.loads(CONFIGS[name])["queue"])
 
 
 def test_the_example_shows_repeat_limit():

@@ -1,6 +1,7 @@
 """The installed service across a restart, with the test holding the listeners as mailqueued.socket does."""
 
 import fcntl
+import shlex
 import smtplib
 import socket
 import threading
@@ -30,12 +31,6 @@ class ActivatedService:
     def start(self):
         self.daemon.start(pass_fds=self.descriptors)
 
-    def sendmail(self, recipient):
-        """As a user who can reach neither the queue nor the secrets."""
-        command = [*self.host.as_user("stranger"), self.host.prefix / "usr/sbin/sendmail", "-f", "cron@example.com"]
-        environment = {"PATH": "/usr/bin:/bin", "MAILQUEUED_CONFIG": str(self.host.config)}
-        run(*command, recipient, input="Subject: Report\n\nAll is well.\n", env=environment)
-
 
 @pytest.fixture
 def service(host, make_daemon, make_relay, cleanup):
@@ -47,7 +42,7 @@ def service(host, make_daemon, make_relay, cleanup):
 
 @pytest.mark.parametrize("end", ["stop", "kill"])
 def test_callers_wait_while_the_daemon_is_away(service, end):
-    service.sendmail("before@example.org")
+    service.host.sendmail("before@example.org")
     service.daemon.wait_for_event("sent")
     assert str(USERS["stranger"]) in str(service.daemon.events("accepted"))
     getattr(service.daemon, end)()
@@ -58,7 +53,7 @@ def test_callers_wait_while_the_daemon_is_away(service, end):
             client.sendmail("app@example.com", "smtp@example.org", "Subject: Hello\n\nHello.\n")
 
     with ThreadPoolExecutor() as pool:
-        callers = [pool.submit(smtp), pool.submit(service.sendmail, "sendmail@example.org")]
+        callers = [pool.submit(smtp), pool.submit(service.host.sendmail, "sendmail@example.org")]
         with pytest.raises(TimeoutError):
             callers[1].result(timeout=2)
         assert not callers[0].done()
@@ -78,7 +73,7 @@ def test_no_sendmail_call_fails_across_restarts(service):
     def keep_calling(name):
         while not finished.is_set():
             recipient = f"{name}{len(taken)}@example.org"
-            service.sendmail(recipient)
+            service.host.sendmail(recipient)
             taken.append(recipient)
 
     with ThreadPoolExecutor() as pool:
@@ -95,3 +90,38 @@ def test_no_sendmail_call_fails_across_restarts(service):
 
     service.daemon.wait_for(lambda: not service.daemon.rows())
     assert sorted(service.relay.recipients) == sorted(taken)
+
+
+def test_the_units_reload_command_takes_a_good_config_and_fails_on_a_bad_one(service):
+    host, daemon = service.host, service.daemon
+    (command,) = unit_values(host.units / "mailqueued.service", "ExecReload")
+
+    def reload():
+        return run(*host.as_user("mailqueued"), *shlex.split(command), env=daemon.env, cwd="/", check=False)
+
+    host.config.write_text(host.config.read_text() + 'root = "ops@example.org"\n')
+    assert reload().returncode == 0
+    host.config.write_text(host.config.read_text() + "[queue\n")
+    assert reload().returncode == 78
+
+    with smtplib.SMTP(*service.address, local_hostname="client.test", timeout=TIMEOUT) as client:
+        client.sendmail("app@example.com", "root", "Subject: Hello\n\nHello.\n")
+    daemon.wait_for_event("sent")
+    assert service.relay.recipients == ["ops@example.org"]
+
+
+def test_a_new_install_follows_the_systems_aliases(service):
+    host = service.host
+    (host.prefix / "etc/aliases").write_text("postmaster: root\nroot: one@example.org, two@example.org\n")
+    run(host.prefix / "usr/bin/newaliases", env={"MAILQUEUED_CONFIG": str(host.config)})
+    host.sendmail("postmaster")
+    service.daemon.wait_for_event("sent", count=2)
+    assert sorted(service.relay.recipients) == ["one@example.org", "two@example.org"]
+    assert run(host.prefix / "usr/bin/mailq", env={"MAILQUEUED_CONFIG": str(host.config)}).stdout
+
+
+def test_sendmail_reaches_a_running_daemon_without_loading_the_libraries(service):
+    (library,) = service.host.prefix.glob("opt/mailqueued/lib/*/site-packages/peewee.py")
+    library.write_text("raise SystemExit('peewee was imported')\n")
+    service.host.sendmail("user@example.org")
+    service.daemon.wait_for_event("sent")

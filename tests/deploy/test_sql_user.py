@@ -26,11 +26,7 @@ def insert_as(host, user):
 
 
 def owner_of_log(host):
-    return str(host.database.with_name("queue.db-wal").stat().st_uid)
-
-
-def uid_of(host, user):
-    return run(*host.as_user(user), "id", "-u").stdout.strip()
+    return host.database.with_name("queue.db-wal").stat().st_uid
 
 
 def test_the_documented_insert_waits_for_locks_and_makes_no_checkpoints():
@@ -44,7 +40,7 @@ def test_the_documented_insert_waits_for_locks_and_makes_no_checkpoints():
 def test_the_daemon_opens_the_database_first(host, service):
     daemon, relay = service
     daemon.start()
-    assert owner_of_log(host) == uid_of(host, "mailqueued")
+    assert owner_of_log(host) == host.uid("mailqueued")
 
     assert insert_as(host, "app").stderr == ""
     daemon.wait_for_event("sent")
@@ -53,6 +49,7 @@ def test_the_daemon_opens_the_database_first(host, service):
     assert insert_as(host, "stranger").returncode != 0
     assert not host.can_read("stranger", host.database)
     assert not host.can_read("app", host.password)
+    assert not host.can_read("app", host.private)
 
 
 @pytest.mark.parametrize("service", [[]], ids=["granted later"], indirect=True)
@@ -70,7 +67,7 @@ def test_the_app_opens_the_database_first(host, service, cleanup):
         assert "inserted\n" in iter(app.stdout.readline, "")
 
     insert()
-    assert owner_of_log(host) == uid_of(host, "app")
+    assert owner_of_log(host) == host.uid("app")
     daemon.start().wait_for_event("sent")
     insert()
     daemon.wait_for_event("sent", count=2)
