@@ -9,14 +9,26 @@ tests:
     input_series:
       - series: 'up{job="mailqueued"}'
         values: 1x70 0 1x70
-      - series: 'mailqueued_last_cycle_timestamp_seconds'
-        values: 0+60x70 stale 4320+60x70
+      - series: 'mailqueued_trouble{condition="stalled"}'
+        values: 0x70 stale 0x70
+      - series: 'mailqueued_trouble{condition="disk_full"}'
+        values: 0x70 stale 0x70
+      - series: 'mailqueued_trouble{condition="relay_down"}'
+        values: 0x70 stale 0x70
+      - series: 'mailqueued_trouble{condition="waiting"}'
+        values: 0x70 stale 0x70
+      - series: 'mailqueued_trouble{condition="failed"}'
+        values: 0x70 stale 0x70
+      - series: 'mailqueued_trouble{condition="expired"}'
+        values: 0x70 stale 0x70
+      - series: 'mailqueued_relay_refusing'
+        values: 0x70 stale 0x70
+      - series: 'mailqueued_queue_messages{state="scheduled"}'
+        values: 9x70 stale 9x70
       - series: 'mailqueued_relay_up'
         values: 1x70 stale 1x70
       - series: 'mailqueued_relay_paused'
         values: 0x70 stale 0x70
-      - series: 'mailqueued_oldest_waiting_seconds'
-        values: 5x70 stale 5x70
       - series: 'mailqueued_failed_total'
         values: 3x70 stale 3x70
       - series: 'mailqueued_expired_total'
@@ -72,8 +84,8 @@ tests:
     input_series:
       - series: 'up{job="mailqueued"}'
         values: 1x400
-      - series: 'mailqueued_last_cycle_timestamp_seconds'
-        values: 0+60x5 300x9 960+60x5
+      - series: 'mailqueued_trouble{condition="stalled"}'
+        values: 0x6 2x8 0x5
     promql_expr_test:
       - eval_time: 6m
         expr: *firing
@@ -90,17 +102,67 @@ tests:
     input_series:
       - series: 'up{job="mailqueued"}'
         values: 1x400
-      - series: 'mailqueued_relay_up'
+      - series: 'mailqueued_relay_up{relay="main"}'
         values: 1x4 0x2 stale 0x9 1x9
+      - series: 'mailqueued_trouble{condition="relay_down"}'
+        values: 0x4 2x2 stale 2x9 0x9
     promql_expr_test:
       - eval_time: 8m
-        expr: *firing
+        expr: &graded count by (alertname, relay, severity) (ALERTS{alertstate="firing"})
         exp_samples: []
       - eval_time: 11m
-        expr: *firing
-        exp_samples: [{labels: '{alertname="MailqueuedRelayDown"}', value: 1}]
+        expr: *graded
+        exp_samples: [{labels: '{alertname="MailqueuedRelayDown", relay="main", severity="critical"}', value: 1}]
       - eval_time: 20m
-        expr: *firing
+        expr: *graded
+        exp_samples: []
+
+  - name: relay down while a spare takes its mail
+    interval: 1m
+    input_series:
+      - series: 'up{job="mailqueued"}'
+        values: 1x400
+      - series: 'mailqueued_relay_up{relay="main"}'
+        values: 1x4 0x12 1x9
+      - series: 'mailqueued_relay_up{relay="spare"}'
+        values: 1x30
+      - series: 'mailqueued_trouble{condition="relay_down"}'
+        values: 0x4 1x12 0x9
+    promql_expr_test:
+      - eval_time: 8m
+        expr: *graded
+        exp_samples: []
+      - eval_time: 11m
+        expr: *graded
+        exp_samples: [{labels: '{alertname="MailqueuedRelayDown", relay="main", severity="warning"}', value: 1}]
+      - eval_time: 20m
+        expr: *graded
+        exp_samples: []
+
+  - name: relay refusing everything, across a restart, then one sender only
+    interval: 1m
+    input_series:
+      - series: 'up{job="mailqueued"}'
+        values: 1x400
+      - series: 'mailqueued_relay_refusing{relay="main"}'
+        values: 0x4 2x2 stale 2x4 1x4 0x9
+      - series: 'mailqueued_relay_refusing{relay="spare"}'
+        values: 0x30
+    promql_expr_test:
+      - eval_time: 5m
+        expr: *graded
+        exp_samples: []
+      - eval_time: 6m
+        expr: *graded
+        exp_samples: [{labels: '{alertname="MailqueuedRelayRefusing", relay="main", severity="critical"}', value: 1}]
+      - eval_time: 8m
+        expr: *graded
+        exp_samples: [{labels: '{alertname="MailqueuedRelayRefusing", relay="main", severity="critical"}', value: 1}]
+      - eval_time: 16m
+        expr: *graded
+        exp_samples: [{labels: '{alertname="MailqueuedRelayRefusing", relay="main", severity="warning"}', value: 1}]
+      - eval_time: 20m
+        expr: *graded
         exp_samples: []
 
   - name: relay paused
@@ -126,8 +188,8 @@ tests:
     input_series:
       - series: 'up{job="mailqueued"}'
         values: 1x400
-      - series: 'mailqueued_oldest_waiting_seconds'
-        values: 0+60x70 0x9
+      - series: 'mailqueued_trouble{condition="waiting"}'
+        values: 0x60 1x9 0x9
     promql_expr_test:
       - eval_time: 59m
         expr: *firing
@@ -197,6 +259,8 @@ tests:
         values: 1x400
       - series: 'mailqueued_failed_total'
         values: 0x4 1x99
+      - series: 'mailqueued_trouble{condition="failed"}'
+        values: 0x4 1x59 0x39
     promql_expr_test:
       - eval_time: 4m
         expr: *firing
@@ -215,6 +279,8 @@ tests:
         values: 1x400
       - series: 'mailqueued_failed_total'
         values: 2x4 3 stale _x4 3x9
+      - series: 'mailqueued_trouble{condition="failed"}'
+        values: 0x4 1 stale _x4 1x9
     promql_expr_test:
       - eval_time: 8m
         expr: *firing
@@ -230,6 +296,8 @@ tests:
         values: 1x400
       - series: 'mailqueued_failed_total'
         values: 2x4 stale _x4 3x9
+      - series: 'mailqueued_trouble{condition="failed"}'
+        values: 0x4 stale _x4 1x9
     promql_expr_test:
       - eval_time: 8m
         expr: *firing
@@ -379,14 +447,56 @@ tests:
         expr: *firing
         exp_samples: []
 
-  - name: failed mail in a new database, whose count starts again
+  - name: failed mail that has been dealt with is quiet at once
     interval: 1m
     input_series:
       - series: 'up{job="mailqueued"}'
         values: 1x400
       - series: 'mailqueued_failed_total'
-        values: 9x4 stale 1x9
+        values: 0x69 1x99
+      - series: 'mailqueued_trouble{condition="failed"}'
+        values: 0x69 1x4 0x94
     promql_expr_test:
-      - eval_time: 7m
+      - eval_time: 72m
         expr: *firing
         exp_samples: [{labels: '{alertname="MailqueuedMailFailed"}', value: 1}]
+      - eval_time: 76m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 125m
+        expr: *firing
+        exp_samples: []
+
+  - name: a disk with no room, before any mail is refused
+    interval: 1m
+    input_series:
+      - series: 'up{job="mailqueued"}'
+        values: 1x400
+      - series: 'mailqueued_rejected_total{reason="disk"}'
+        values: 0x60
+      - series: 'mailqueued_trouble{condition="disk_full"}'
+        values: 0x4 2x29 0x9
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 30m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="MailqueuedDiskFull"}', value: 1}]
+      - eval_time: 36m
+        expr: *firing
+        exp_samples: []
+
+  - name: a full disk that refuses mail is one alert
+    interval: 1m
+    input_series:
+      - series: 'up{job="mailqueued"}'
+        values: 1x400
+      - series: 'mailqueued_rejected_total{reason="disk"}'
+        values: 0+1x30
+      - series: 'mailqueued_trouble{condition="disk_full"}'
+        values: 2x30
+    promql_expr_test:
+      - eval_time: 20m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="MailqueuedDiskFull"}', value: 1}]

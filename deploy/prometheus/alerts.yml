@@ -1,8 +1,9 @@
 # Do not deliver these alerts through mailqueued: they fire exactly when it cannot send.
 #
+# mailqueued_trouble is the list that `mailqueued status` shows: 1 needs a look, 2 mail is not flowing.
 # Gauges are read with last_over_time, so that the gap of a restart does not clear an alert.
-# The event counters are kept in the database and carry on after a restart. increase() sees an event
-# across a short gap; the comparison with the last older sample sees one across a gap of up to a week.
+# The event counters are kept in the database and carry on after a restart. Comparing one with its last
+# older sample sees an event across a gap of up to a week, when the daemon no longer counts it as trouble.
 groups:
   - name: mailqueued
     rules:
@@ -18,7 +19,7 @@ groups:
             If it is running, check metrics.listen and the scrape config.
 
       - alert: MailqueuedCycleStalled
-        expr: time() - mailqueued_last_cycle_timestamp_seconds > 60
+        expr: max without (condition) (mailqueued_trouble{condition="stalled"}) > 0
         for: 30s
         labels:
           severity: critical
@@ -26,10 +27,12 @@ groups:
           summary: mailqueued on {{ $labels.instance }} is running but not working through its queue
           action: >-
             Look in the log for a full disk or a database that another program keeps locked.
-            If it is neither, compare the clocks of the two hosts, then restart the daemon.
+            If it is neither, restart the daemon.
 
       - alert: MailqueuedRelayDown
-        expr: last_over_time(mailqueued_relay_up[5m]) == 0
+        expr: >-
+          last_over_time(mailqueued_relay_up[5m]) == 0
+          and ignoring (relay, condition) last_over_time(mailqueued_trouble{condition="relay_down"}[5m]) == 2
         for: 5m
         labels:
           severity: critical
@@ -37,6 +40,40 @@ groups:
           summary: Relay {{ $labels.relay }} is down for {{ $labels.instance }}
           action: >-
             Run `mailqueued check` to see which step fails. Waiting mail leaves by itself once the relay is back.
+
+      - alert: MailqueuedRelayDown
+        expr: >-
+          last_over_time(mailqueued_relay_up[5m]) == 0
+          unless ignoring (relay, condition) last_over_time(mailqueued_trouble{condition="relay_down"}[5m]) == 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Relay {{ $labels.relay }} is down for {{ $labels.instance }}, and another relay takes its mail
+          action: >-
+            Run `mailqueued check` to see which step fails. The relay is used again once it is back.
+
+      - alert: MailqueuedRelayRefusing
+        expr: last_over_time(mailqueued_relay_refusing[5m]) == 2
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Relay {{ $labels.relay }} refuses all mail from {{ $labels.instance }}
+          action: >-
+            Run `mailqueued status` for the relay's reply, and look at the account's quota and standing with
+            the provider. Waiting mail leaves by itself once the relay takes one.
+
+      - alert: MailqueuedRelayRefusing
+        expr: last_over_time(mailqueued_relay_refusing[5m]) == 1
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: Relay {{ $labels.relay }} refuses a sender's mail from {{ $labels.instance }}
+          action: >-
+            Run `mailqueued status` for the sender and the relay's reply. Have the provider allow that sender,
+            or set the relay's rewrite_from. Waiting mail leaves by itself once the relay takes one.
 
       - alert: MailqueuedRelayPaused
         expr: last_over_time(mailqueued_relay_paused[5m]) == 1
@@ -50,7 +87,7 @@ groups:
             If the provider is throttling, lower the relay's rate or raise your quota.
 
       - alert: MailqueuedMailWaiting
-        expr: last_over_time(mailqueued_oldest_waiting_seconds[5m]) > 3600
+        expr: max without (condition) (last_over_time(mailqueued_trouble{condition="waiting"}[5m])) > 0
         labels:
           severity: warning
         annotations:
@@ -58,10 +95,12 @@ groups:
           action: >-
             Run `mailqueued status` for the commonest errors. Fix the cause, then `mailqueued retry --state deferred`.
 
+      # The counter speaks only after a long gap. Otherwise the alert ends once the rows are dealt with.
       - alert: MailqueuedMailFailed
         expr: >-
-          increase(mailqueued_failed_total[1h]) > 0
-          or mailqueued_failed_total > last_over_time(mailqueued_failed_total[7d] offset 1h)
+          max without (condition) (last_over_time(mailqueued_trouble{condition="failed"}[5m])) > 0
+          or (mailqueued_failed_total > last_over_time(mailqueued_failed_total[7d] offset 1h)
+          unless last_over_time(mailqueued_failed_total[15m] offset 45m))
         labels:
           severity: warning
         annotations:
@@ -72,14 +111,15 @@ groups:
 
       - alert: MailqueuedMailExpired
         expr: >-
-          increase(mailqueued_expired_total[1h]) > 0
+          max without (condition) (last_over_time(mailqueued_trouble{condition="expired"}[5m])) > 0
+          or increase(mailqueued_expired_total[1h]) > 0
           or mailqueued_expired_total > last_over_time(mailqueued_expired_total[7d] offset 1h)
         labels:
           severity: warning
         annotations:
           summary: Failed mail was purged on {{ $labels.instance }}
           action: >-
-            Search the log for event=expired to see whose mail it was, and have the sender send it anew.
+            Run `mailqueued history --since 2h` to see whose mail expired, and have the sender send it anew.
 
       - alert: MailqueuedMailUncertain
         expr: last_over_time(mailqueued_queue_messages{state="uncertain"}[5m]) > 0
@@ -104,13 +144,16 @@ groups:
 
       - alert: MailqueuedDiskFull
         expr: >-
-          increase(mailqueued_rejected_total{reason="disk"}[15m]) > 0
-          or mailqueued_rejected_total{reason="disk"}
-          > last_over_time(mailqueued_rejected_total{reason="disk"}[7d] offset 15m)
+          max without (condition, reason) (
+            last_over_time(mailqueued_trouble{condition="disk_full"}[5m]) > 0
+            or increase(mailqueued_rejected_total{reason="disk"}[15m]) > 0
+            or mailqueued_rejected_total{reason="disk"}
+            > last_over_time(mailqueued_rejected_total{reason="disk"}[7d] offset 15m)
+          )
         labels:
           severity: critical
         annotations:
-          summary: mailqueued on {{ $labels.instance }} refused mail for lack of disk space
+          summary: mailqueued on {{ $labels.instance }} has no disk space for new mail, or lately had none
           action: >-
             Free space on the disk that `mailqueued status` names. Refused mail is not in the queue:
             senders that do not try again, such as cron and PHP, have to send it anew.

@@ -1,5 +1,6 @@
 """The dashboard's queries, against a real Prometheus that scrapes a real daemon."""
 
+import datetime
 import itertools
 import math
 import re
@@ -8,12 +9,13 @@ import smtplib
 import pytest
 from harness.process import wait_for
 from harness.relay import CLOSE, STALL
-from shipped import dashboard
+from shipped import DEPLOY, dashboard
 
 PANELS = {panel["title"]: panel for panel in dashboard()["panels"]}
 VARIABLES = {variable["name"]: variable for variable in dashboard()["templating"]["list"]}
-STATES = {"queued", "sending", "deferred", "failed", "uncertain", "held"}
+STATES = {"scheduled", "queued", "sending", "deferred", "failed", "uncertain", "held"}
 VERDICT = "Is mail flowing?"
+DROPPED = "Log lines dropped"
 
 
 def ask(prometheus, title, instance=".+"):
@@ -23,11 +25,15 @@ def ask(prometheus, title, instance=".+"):
     return [prometheus.query(expression) for expression in filled]
 
 
-def verdict(prometheus):
-    """The words that the first panel shows."""
-    (answer,) = ask(prometheus, VERDICT)
-    display = PANELS[VERDICT]["fieldConfig"]["defaults"]
-    return [display["mappings"][0]["options"][f"{value:.0f}"]["text"] for _, value in answer]
+def expect(prometheus, title, words, colour):
+    """Wait until a panel that maps its value to words shows these."""
+    options = PANELS[title]["fieldConfig"]["defaults"]["mappings"][0]["options"]
+
+    def shown():
+        mapped = (options[f"{value:.0f}"] for _, value in ask(prometheus, title)[0])
+        return [(option["text"], option["color"]) for option in mapped]
+
+    wait_for(lambda: shown() == [(words, colour)], explain=lambda: f"{shown()}, not {words}")
 
 
 def cause_every_state_and_event(daemon, relay):
@@ -57,6 +63,8 @@ def cause_every_state_and_event(daemon, relay):
     daemon.run("pause")
     daemon.wait_for(lambda: any(value for name, value in daemon.metrics().items() if "relay_paused" in name))
     daemon.send(to="queued@example.org")
+    tomorrow = datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=1)
+    daemon.insert(to_address="scheduled@example.org", send_after=f"{tomorrow:%Y-%m-%d %H:%M:%S}")
     daemon.run("hold", daemon.send(to="held@example.org"))
     daemon.wait_for(lambda: {row["state"] for row in daemon.rows()} == STATES)
 
@@ -69,7 +77,7 @@ def test_every_query_has_data(make_daemon, make_prometheus, relay):
 
     def lacking_data():
         """Zero and NaN do not count: they are what a query of the wrong series would give."""
-        answers = ((title, answer) for title in PANELS for answer in ask(prometheus, title))
+        answers = ((title, answer) for title in PANELS.keys() - {DROPPED} for answer in ask(prometheus, title))
         return [title for title, answer in answers if not any(0 < value < math.inf for _, value in answer)]
 
     def states_shown():
@@ -77,6 +85,7 @@ def test_every_query_has_data(make_daemon, make_prometheus, relay):
 
     wait_for(lambda: not lacking_data(), explain=lambda: f"no data in {lacking_data()}")
     wait_for(lambda: states_shown() == STATES, explain=lambda: f"only {states_shown()}")
+    assert [value for _, value in ask(prometheus, DROPPED)[0]] == [0]
 
     for title, panel in PANELS.items():
         for target, answer in zip(panel["targets"], ask(prometheus, title), strict=True):
@@ -88,22 +97,41 @@ def test_every_query_has_data(make_daemon, make_prometheus, relay):
     assert prometheus.api(f"label/{label}/values", **{"match[]": selector}) == [f"127.0.0.1:{daemon.metrics_port}"]
 
 
-def test_the_first_panel_says_whether_mail_is_flowing(make_daemon, make_prometheus, relay):
+def expect_verdict(prometheus, daemon, words, colour):
+    expect(prometheus, VERDICT, words, colour)
+    status = ["green", "orange", "red"].index(colour)
+    daemon.wait_for(lambda: daemon.run("status", "--check", check=False).returncode == status)
+
+
+def test_the_first_panel_says_whether_mail_is_flowing_as_status_does(make_daemon, make_prometheus, relay):
     daemon = make_daemon(relay, fixed_ports=True)
     prometheus = make_prometheus(daemon.metrics_port)
 
-    def expect(words):
-        wait_for(lambda: verdict(prometheus) == [words], explain=lambda: f"{verdict(prometheus)}, not {words}")
-
-    expect("Yes")
+    expect_verdict(prometheus, daemon, "Yes", "green")
+    expect(prometheus, "Relays", "up", "green")
     relay.fault("rcpt", "450 4.2.0 Try later")
     daemon.insert(created="2020-01-01 00:00:00")
-    expect("Some is late")
+    expect_verdict(prometheus, daemon, "Needs a look", "orange")
     relay.stop()
     daemon.send()
-    expect("No: relays down or paused")
+    expect_verdict(prometheus, daemon, "No: relay down", "red")
+    expect(prometheus, "Relays", "down", "red")
     daemon.kill()
-    expect("No: daemon down")
+    expect_verdict(prometheus, daemon, "No: daemon down", "red")
+
+
+def test_a_relay_that_refuses_everything_turns_the_first_panel_red(daemon, make_prometheus, relay):
+    prometheus = make_prometheus(daemon.metrics_port, config={"rule_files": [DEPLOY / "prometheus/alerts.yml"]})
+    refusal = relay.fault("mail", "550 5.7.0 Not today")
+    for number in range(6):
+        daemon.send(sender=f"app{number}@example.com", to=f"user@{number}.example.org")
+
+    expect_verdict(prometheus, daemon, "No: relay refusing", "red")
+    expect(prometheus, "Relays", "refusing", "red")
+    prometheus.wait_for(lambda: prometheus.query('ALERTS{alertname="MailqueuedRelayRefusing", severity="critical"}'))
+    refusal.clear()
+    daemon.wait_until_empty(timeout=90)
+    expect_verdict(prometheus, daemon, "Yes", "green")
 
 
 def test_every_panel_uses_the_chosen_data_source():
