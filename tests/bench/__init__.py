@@ -1,7 +1,7 @@
 """Benchmarks, outside the test run. They need Linux, and are run from the top of the checkout:
 
-    python -m tests.bench           mail relayed per second, against a tuned Postfix (as root)
-    python -m tests.bench.measure   backlog, idle, the other ways in, and the soak
+    python -m tests.bench           mail relayed per second, against a tuned Postfix (as root) or another version
+    python -m tests.bench.measure   backlog, lists, history, the web page, idle, the other ways in, and the soak
 
 Queues live in the temporary folder. Point TMPDIR at a real disk if that is a tmpfs, where an fsync costs nothing.
 """

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from . import report, rows, usage
 from .clients import SmtpSource
 from .flow import Flow, seconds_taken
-from .probe import IngressProbe
+from .probe import mail_probe
 from .report import number
 from .sinks import SmtpSink
 from .subject import daemon_for
@@ -16,6 +16,7 @@ from .subject import daemon_for
 SIZES = (100_000, 1_000_000)
 PATIENCE = 1800  # seconds
 IDLE_SECONDS = 40  # two full cycles
+STAY_DEFERRED = {"retry_delay": "5h"}  # left unset, deferred mail is offered again after a minute
 
 
 def at_both_sizes(measure):
@@ -36,7 +37,7 @@ def at_both_sizes(measure):
 @contextmanager
 def stopped_daemon_with(size, kind):
     """Yield the daemon, its sink and the id of the last row."""
-    with SmtpSink() as sink, daemon_for(sink) as daemon:
+    with SmtpSink() as sink, daemon_for(sink, queue=STAY_DEFERRED) as daemon:
         daemon.stop()
         yield daemon, sink, rows.insert(daemon, size, kind)
         sink.verify()
@@ -67,7 +68,7 @@ def retry(size, _scale):
     with stopped_daemon_with(size, rows.DEFERRED) as (daemon, _, _):
         daemon.run("pause")
         daemon.start()
-        with IngressProbe(daemon.port) as probe:
+        with mail_probe(daemon.port) as probe:
             elapsed = seconds_taken(daemon.run, "retry", "--all", timeout=PATIENCE)
             time.sleep(2)  # the daemon notices the change within a second
         if daemon.sql("select 1 from email_queue where state = 'deferred' limit 1"):
@@ -81,7 +82,7 @@ def drain(size, _scale):
         daemon.run("retry", "--all", timeout=PATIENCE)
         daemon.start()
         arrived_early = sink.received()
-        with IngressProbe(daemon.port) as probe:
+        with mail_probe(daemon.port) as probe:
             elapsed = seconds_taken(sink.receive, size)
         sink.receive(len(probe.waits))
         return costs("Drain", elapsed / (size - arrived_early), probe, daemon)
@@ -91,7 +92,7 @@ def drain(size, _scale):
 def purge(size, _scale):
     with stopped_daemon_with(size, rows.EXPIRED) as (daemon, sink, last_id):
         daemon.start()
-        with IngressProbe(daemon.port) as probe:
+        with mail_probe(daemon.port) as probe:
             elapsed = seconds_taken(daemon.wait_for, lambda: not rows.any_up_to(daemon, last_id), PATIENCE)
         daemon.wait_for(lambda: daemon.metric("expired_total") == size)
         sink.receive(len(probe.waits))

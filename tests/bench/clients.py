@@ -1,4 +1,4 @@
-"""The two sources of load. Each has `submit(port, count)`, which returns once all the mails are accepted."""
+"""The sources of load. Each has `submit(entrance, count)`, which returns once all the mails are accepted."""
 
 import socket
 import ssl
@@ -6,13 +6,12 @@ import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from harness.daemon import RECIPIENT, SENDER
 from harness.ports import HOST
 
 from . import mail
-
-ENVELOPE = f"MAIL FROM:<{SENDER}>\r\nRCPT TO:<{RECIPIENT}>\r\nDATA\r\n".encode()
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,25 @@ class LightClient:
                     connection.send(*self.compose(self.size))
 
 
+@dataclass(frozen=True)
+class Command:
+    """A sendmail, and the environment in which it finds its queue."""
+
+    path: Path
+    environment: dict
+
+
+class SendmailCaller:
+    """Calls sendmail as PHP does, one call after another. Its entrance is a Command, where the others take a port."""
+
+    sessions = recipients = 1
+
+    def submit(self, command, count):
+        for _ in range(count):
+            text = b"".join(mail.well_formed(4096)).replace(b"\r\n", b"\n")
+            subprocess.run([command.path, "-t", "-i", "-f", SENDER], input=text, env=command.environment, check=True)
+
+
 class Connection:
     def __init__(self, port, tls=None):
         self.socket = socket.create_connection((HOST, port), timeout=120)
@@ -79,8 +97,8 @@ class Connection:
             if error is None:
                 self.ask(b"QUIT\r\n", b"221")
 
-    def send(self, head, body):
-        self.ask(ENVELOPE, b"250", b"250", b"354")
+    def send(self, head, body, to=RECIPIENT):
+        self.ask(f"MAIL FROM:<{SENDER}>\r\nRCPT TO:<{to}>\r\nDATA\r\n".encode(), b"250", b"250", b"354")
         if len(body) < 65536:
             self.ask(head + body + b".\r\n", b"250")
         else:

@@ -4,13 +4,16 @@ import math
 import statistics
 import time
 
+from .clients import SendmailCaller
+
 
 class Flow:
-    """Runs of mail from `client` to `port`, and on to `sink`, each of which lasts about `seconds`."""
+    """Runs of mail from `client` to `entrance`, and on to `sink`, each of which lasts about `seconds`."""
 
-    def __init__(self, client, port, sink, seconds=2):
-        self.client, self.port, self.sink, self.seconds = client, port, sink, seconds
+    def __init__(self, client, entrance, sink, seconds=2):
+        self.client, self.entrance, self.sink, self.seconds = client, entrance, sink, seconds
         self.count = client.sessions
+        self.sent = 0  # since the warm-up
 
     def warm_up(self):
         """Send ever larger unrecorded runs, to start processes and connections and to learn the rate."""
@@ -23,6 +26,7 @@ class Flow:
     def run(self):
         """Return mails a second."""
         rate = self.count / self.time(self.count)
+        self.sent += self.count
         self.sink.verify()
         self.resize(rate)
         return rate
@@ -32,13 +36,25 @@ class Flow:
 
     def time(self, count):
         started = time.monotonic()
-        self.client.submit(self.port, count)
+        self.client.submit(self.entrance, count)
+        submitted = time.monotonic()
         self.sink.receive(count * self.client.recipients)
-        return time.monotonic() - started
+        # What counts for sendmail is how long its caller waits.
+        return (submitted if isinstance(self.client, SendmailCaller) else time.monotonic()) - started
 
     def resize(self, rate):
         """Keep every session equally busy."""
         self.count = math.ceil(rate * self.seconds / self.client.sessions) * self.client.sessions
+
+
+def alternate(flows, rounds):
+    """Run each flow in turn, and return a list of rates for each."""
+    return list(zip(*([flow.run() for flow in flows] for _ in range(rounds)), strict=True))
+
+
+def ratios(ours, theirs, unit=1):
+    """Of each pair of runs."""
+    return [unit * our / their for our, their in zip(ours, theirs, strict=True)]
 
 
 def seconds_taken(action, *arguments, **options):

@@ -1,8 +1,8 @@
-"""Measure mailqueued alone: with a backlog, idle, by the other ways in, and over a soak."""
+"""Measure mailqueued alone: with a backlog, lists, history and the web page, idle, by the other ways in, and more."""
 
 import argparse
 
-from . import backlog, idle, report, soak, ways_in
+from . import backlog, history, idle, large, lists, pages, report, soak, ways_in
 
 # Each takes the scale, and prints a table.
 MEASUREMENTS = {
@@ -10,7 +10,16 @@ MEASUREMENTS = {
     "retry": backlog.retry,
     "drain": backlog.drain,
     "purge": backlog.purge,
+    "lone": lists.lone,
+    "unknown": lists.unknown,
+    "history": history.history,
+    "history-idle": history.idle_writes,
+    "web": pages.with_history,
+    "web-backlog": pages.with_backlog,
+    "footprint": pages.footprint,
     "idle": idle.idle,
+    "dkim": large.dkim,
+    "stall": large.stall,
     "sql": ways_in.sql,
     "sendmail": ways_in.sendmail,
     "tls": ways_in.tls,

@@ -1,6 +1,11 @@
 """Postfix, tuned for the benchmark. Its fsyncs and its log stay on."""
 
+from pathlib import Path
+
+from harness.daemon import clean_environment
 from harness.postfix import Postfix
+
+from .clients import Command
 
 TUNING = {
     "in_flow_delay": 0,
@@ -22,6 +27,32 @@ TUNING = {
 }
 
 
-def tuned_postfix(sink, connections):
+def tuned_postfix(sink, connections, env=None):
     concurrency = {"initial_destination_concurrency": connections, "default_destination_concurrency_limit": connections}
-    return Postfix(sink.port, TUNING | concurrency)
+    return Postfix(sink.port, TUNING | concurrency | security(sink), env=env)
+
+
+def security(sink):
+    """Verified TLS and a login, where the sink wants them."""
+    settings = {}
+    if sink.certificate:
+        settings |= {
+            "smtp_tls_security_level": "secure",
+            "smtp_tls_secure_cert_match": "localhost",
+            "smtp_tls_CAfile": sink.certificate.ca_file,
+            "smtp_tls_connection_reuse": "yes",  # Without it, each mail has a connection of its own.
+        }
+    if sink.login:
+        settings |= {
+            "smtp_sasl_auth_enable": "yes",
+            "smtp_sasl_security_options": "noanonymous",
+            "smtp_sasl_password_maps": f"static:{':'.join(sink.login)}",
+        }
+    return settings
+
+
+def sendmail_of(postfix):
+    path = Path(postfix.run("postconf", "-h", "sendmail_path").strip())
+    if b"postdrop" not in path.read_bytes():
+        raise RuntimeError(f"{path} is not Postfix's")
+    return Command(path, clean_environment() | {"MAIL_CONFIG": str(postfix.config_folder)})

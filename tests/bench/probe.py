@@ -1,18 +1,18 @@
-"""A trickle of new mail, to find the longest that the ingress keeps a client waiting."""
+"""Light traffic beside a load, to find the longest that the daemon keeps a client waiting."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from . import mail
 from .clients import Connection
+from .flow import seconds_taken
 
 
-class IngressProbe:
-    """Submits a mail every 50 ms while it is entered. `waits` then has the seconds that each one took."""
+class Probe:
+    """Calls `action` again and again while it is entered. `waits` then has the seconds that each call took."""
 
-    def __init__(self, port):
-        self.port = port
+    def __init__(self, action, pause):
+        self.action, self.pause = action, pause
         self.waits = []
         self.done = threading.Event()
         self.pool = ThreadPoolExecutor(1)
@@ -27,8 +27,25 @@ class IngressProbe:
             self.trickle.result()
 
     def run(self):
-        while not self.waits or not self.done.wait(0.05):
-            started = time.monotonic()
-            with Connection(self.port) as connection:
-                connection.send(*mail.well_formed(4096))
-                self.waits.append(time.monotonic() - started)
+        while not self.waits or not self.done.wait(self.pause):
+            self.waits.append(seconds_taken(self.action))
+
+
+def mail_probe(port):
+    """A new mail every 50 ms."""
+
+    def submit():
+        with Connection(port) as connection:
+            connection.send(*mail.well_formed(4096))
+
+    return Probe(submit, 0.05)
+
+
+def noop_probe(port):
+    """A NOOP every 2 ms, which needs nothing but the event loop. Each has its own session, as idle talk is limited."""
+
+    def noop():
+        with Connection(port) as connection:
+            connection.ask(b"NOOP\r\n", b"250")
+
+    return Probe(noop, 0.002)

@@ -24,6 +24,12 @@ def table(columns, rows):
     print(flush=True)
 
 
+def table_by_column(lines):
+    """Each line is {column: text}, and may lack some columns."""
+    columns = list(dict.fromkeys(column for line in lines for column in line))
+    table(columns, [[line.get(column, "") for column in columns] for line in lines])
+
+
 def number(value):
     """Three significant digits, or a whole number."""
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"

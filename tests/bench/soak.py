@@ -18,7 +18,7 @@ DUPLICATE_WINDOW = "10s"
 def soak(scale):
     count = round(MAILS * scale / SAMPLES)
     lines = []
-    with SmtpSink() as sink, daemon_for(sink, duplicate_window=DUPLICATE_WINDOW) as daemon:
+    with SmtpSink() as sink, daemon_for(sink, queue={"duplicate_window": DUPLICATE_WINDOW}) as daemon:
         flow = Flow(SmtpSource(), daemon.port, sink)
         pid = daemon.process.pid
         for sample in range(1, SAMPLES + 1):

@@ -18,6 +18,11 @@ def resident_mb(pid, peak=False):
     return int(kibibytes) * 1024 / 1e6
 
 
+def bytes_written(pid):
+    """By write calls of any kind, so the log counts too."""
+    return int(re.search(r"wchar: (\d+)", Path(f"/proc/{pid}/io").read_text())[1])
+
+
 def descriptors(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
 

@@ -6,7 +6,7 @@ import tempfile
 from harness.tls import Certificate
 
 from . import mail, report, rows
-from .clients import LightClient, SmtpSource
+from .clients import LightClient, SendmailCaller, SmtpSource
 from .flow import Flow, seconds_taken
 from .report import number, spread
 from .sinks import LightSink, SmtpSink
@@ -32,14 +32,17 @@ def sql(scale):
 
 def sendmail(scale):
     with SmtpSink() as sink, daemon_for(sink) as daemon:
-
-        def call():
-            daemon.sendmail("-t", "-i", input=b"".join(mail.well_formed(4096)).replace(b"\r\n", b"\n"))
-
-        times = [1000 * seconds_taken(call) for _ in range(math.ceil(30 * scale))]
-        sink.receive(len(times))
+        command = daemon.linked_sendmail()
+        times = [1000 * seconds_taken(SendmailCaller().submit, command, 1) for _ in range(math.ceil(30 * scale))]
+        daemon.stop()
+        alone = [1000 * seconds_taken(SendmailCaller().submit, command, 1) for _ in times]
+        daemon.start()
+        sink.receive(len(times) + len(alone))
         sink.verify()
-    report.table(["sendmail", "Measured", "Target"], [["One call, ms", spread(times), "under 200"]])
+    report.table(
+        ["sendmail, as the installer links it", "One call, ms"],
+        [["With the daemon running", spread(times)], ["With the daemon down", spread(alone)]],
+    )
 
 
 def tls(scale):
@@ -58,7 +61,8 @@ def tls(scale):
 
 def tls_rate(load, inbound, outbound, scale):
     client = LightClient(**load, tls=inbound and inbound.client_context)
-    with LightSink(certificate=outbound) as sink, daemon_for(sink, certificate=inbound) as daemon:
+    ingress = {"tls_cert": inbound.cert_file, "tls_key": inbound.key_file} if inbound else {}
+    with LightSink(certificate=outbound) as sink, daemon_for(sink, ingress=ingress) as daemon:
         return rate(client, daemon, sink, scale)
 
 
