@@ -10,6 +10,7 @@ import sys
 
 import hypothesis
 import pytest
+from harness.clock import Clock
 from harness.daemon import Daemon
 from harness.postfix import Postfix
 from harness.programs import need, need_root
@@ -98,6 +99,12 @@ def make_daemon(cleanup, tmp_path):
 def daemon(make_daemon, relay):
     """A running daemon with default settings, which sends to `relay`."""
     return make_daemon(relay)
+
+
+@pytest.fixture
+def clock(tmp_path):
+    """The time of each daemon that is made with program=clock.program."""
+    return Clock(tmp_path / "clock")
 
 
 @pytest.fixture

@@ -68,6 +68,7 @@ class Relay:
     max_connections  421 for a greeting beyond it
     max_recipients   in a transaction; 452 beyond it
     max_messages     on a connection; 421 to the next MAIL
+    host, port       another loopback address, or a port of the caller's choice; read by start()
 
     Records, which last across stop() and start():
 
@@ -92,6 +93,8 @@ class Relay:
         max_connections=None,
         max_recipients=None,
         max_messages=None,
+        host=HOST,
+        port=None,
     ):
         self.extensions = extensions
         self.tls = tls
@@ -103,7 +106,8 @@ class Relay:
         self.max_connections = max_connections
         self.max_recipients = max_recipients
         self.max_messages = max_messages
-        self.port = free_port()
+        self.host = host
+        self.port = port or free_port()
         self.mails = []
         self.connections = []
         self.logins = []
@@ -121,7 +125,7 @@ class Relay:
         self.stop()
 
     def start(self):
-        self._listener = socket.create_server((HOST, self.port), backlog=256)
+        self._listener = socket.create_server((self.host, self.port), backlog=256)
         self._acceptor = threading.Thread(target=self._accept, args=[self._listener], daemon=True)
         self._acceptor.start()
         return self
@@ -142,7 +146,7 @@ class Relay:
 
     def settings(self, **overrides):
         """The [[relay]] table that makes mailqueued send here, as the first of `users`."""
-        table = {"host": HOST, "port": self.port, "tls": self.tls}
+        table = {"host": self.host, "port": self.port, "tls": self.tls}
         if self.tls != "none":
             table["ca_file"] = self.certificate.ca_file
         if self.users:

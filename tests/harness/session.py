@@ -99,6 +99,11 @@ class Session:
             self._tcp.shutdown(socket.SHUT_RDWR)
         self.thread.join()
 
+    def say_last(self, reply):
+        """For a fault's function: send this reply, whatever its code, and hang up."""
+        self._send(reply)
+        raise EOFError
+
     # The connection
 
     def _run(self):
