@@ -4,10 +4,14 @@
 # dependencies = [
 #     "aiosmtpd==1.4.6",
 #     "apsw>=3.51.3",
+#     "bottle>=0.13",
+#     "cryptography>=42",
+#     "idna>=3.7",
 #     "peewee>=4.5,<5",
 #     "prometheus-client>=0.20",
 #     "tomli>=2.4",
 #     "uvloop>=0.24",
+#     "waitress>=3.0.1",
 # ]
 # ///
 """mailqueued: an outbound mail queue for small hosts.
@@ -19,40 +23,121 @@ The promises:
 3. One bad mail stops only itself, even if it kills the process.
 4. An outage heals by itself.
 
-The life of a message: the ingress reads it, `prepare` makes it legal, and `Store.accept` gives each recipient a row.
-(A row inserted by SQL reaches the same two through the intake.) The dispatcher claims the rows, the relay client
-transmits the mail, awaits `Store.fence` and writes the dot. `Store.remove` then deletes each row that was sent, and
-`Store.settle` records why any other was not.
+The life of a mail:
 
-The sections, each of which uses only those above it:
+1. A `Session` reads it, `prepare` makes it a legal `Mail`, and `Store.accept` gives each recipient a row. A row that
+   a program inserts by SQL reaches the last two through the `Intake`.
+2. The store places each row: in a `Lane`, by its route and priority, and at a turn that is fair to other mail.
+3. The `Scheduler` claims rows as a `Job`, and the `Dispatcher` hands that to a `Worker`.
+4. The worker renders the job for its `Connection`, transmits it, awaits `Store.fence` and writes the dot.
+5. `judge` turns each reply into an `Outcome`, and `Scheduler.finish` weighs that as evidence about the relay.
+6. `Store.settle` moves sent rows to the history, and changes the others as `after_attempt` says. When such a row's
+   time comes, `after_wait` sends it back to step 2, or gives it up.
 
-    vocabulary, log, addresses,
-    setting values, settings, config loading,
-    message format, body repair, message preparation, rewriting, reports,
-    retry policy, relay health,
-    store schema, store connection, store, store upkeep, store views, group commit,
-    metrics,
-    relay login, relay wire, relay client,
-    large mail, parcels, dispatcher, intake, cycle,
-    client input, client access, ingress,
-    daemon, sendmail, demo, check, operator commands, command line
+The daemon's tasks, on one event loop, and its threads:
+
+    Writer.run      every write, in shared transactions     owns the writing connection
+    Cycle.run       outside writes, deadlines and chores    owns the reading connection, and lends it on the loop
+    Intake.run      rows that need composing or placing
+    Worker.run      one for each connection to a relay
+    Session         one for each client
+    "commit"        slow commits and tidying                borrows the writing connection
+    "large"         repairs of large mail                   opens a connection to read a large SQL row
+    HTTP, notices   the metrics, web page and notifier      each owns a `Views` connection, under a lock
+
+The sections, in layers. Each uses only those above it, so the engine knows nothing of the features.
+
+    basics:    sendmail shortcut, vocabulary, log, addresses, settings, config loading
+    mail:      message format, message preparation, routing
+    engine:    policy, schema, store, writer, scheduler, relay client, delivery, ingress
+    features:  views, monitoring, reports, dkim, oauth, web page
+    program:   sendmail, daemon, setup commands, command line
+
+A new setting is a field in SETTINGS, a provider's wording is a hint in POLICY, and a new command is a function and
+an entry in COMMAND LINE's `argument_parser`.
 """
 
+# ======================================================================================================================
+# SENDMAIL SHORTCUT: hand a call of `sendmail` to the daemon, before the imports that would take 100 ms.
+# ======================================================================================================================
+
+# ruff: noqa: E402
 from __future__ import annotations
 
+import _socket
+import posix
+import pwd
+import sys
+import time
+
+SERVICE_SOCKET = "/run/mailqueued/smtp.sock"
+SHORTCUT_LIMIT = 256 * 1024  # Bytes of arguments, and of input.
+
+
+class SendmailCall:
+    """What makes one call unlike any other, so that the mail is the same however often, and wherever, it is made."""
+
+    def __init__(self) -> None:
+        try:
+            user = pwd.getpwuid(posix.getuid()).pw_name
+        except KeyError:
+            user = f"uid{posix.getuid()}"
+        now = int(time.time())
+        self.stamp = [str(now), str(time.localtime(now).tm_gmtoff), posix.urandom(10).hex(), user]
+        self.input = b""  # What has been read of standard input.
+        self.was_sent = False  # A daemon may have the mail.
+
+    def hand_over(self, arguments: list[str]) -> bool:
+        """True if the mail is on disk. Anything else is left to the SENDMAIL section, which knows what to say."""
+        ours = any(name.startswith(b"MAILQUEUED_") and value for name, value in posix.environ.items())
+        named = posix.environ.get(b"MAILQUEUED_INGRESS_LISTEN", b"").partition(b",")[0]
+        if posix.isatty(0) or (ours and not named.startswith(b"unix:/")):
+            return False
+        daemon = _socket.socket(_socket.AF_UNIX)
+        try:
+            daemon.settimeout(10)
+            daemon.connect(named[5:] if ours else SERVICE_SOCKET)
+            words = "\0".join([*self.stamp, *arguments]).encode(errors="surrogateescape")
+            if not self._ask(daemon, b"XSENDMAIL " + words.hex().encode() + b"\r\n", 2).startswith(b"354"):
+                return False
+            self.input = sys.stdin.buffer.read(SHORTCUT_LIMIT + 1)
+            if len(self.input) > SHORTCUT_LIMIT:
+                return False
+            daemon.settimeout(120)
+            self.was_sent = True
+            return self._ask(daemon, b"%d\n%s" % (len(self.input), self.input), 1).startswith(b"250")
+        except OSError:
+            return False
+        finally:
+            daemon.close()
+
+    @staticmethod
+    def _ask(daemon: _socket.socket, data: bytes, lines: int) -> bytes:
+        """The last of so many lines of reply."""
+        daemon.sendall(data)
+        heard = b""
+        while heard.count(b"\n") < lines and (more := daemon.recv(1024)):
+            heard += more
+        return heard.rstrip().rpartition(b"\n")[2]
+
+
+_called_as = [sys.argv[0].rpartition("/")[2].removesuffix(".py"), *sys.argv[1:]]
+_called_as = _called_as[_called_as[0] == "mailqueued" :]
+EARLY_CALL = SendmailCall() if _called_as[:1] == ["sendmail"] else None
+if EARLY_CALL and EARLY_CALL.hand_over(_called_as[1:]):
+    posix._exit(0)
+
 import argparse
+import array
 import asyncio
 import base64
 import binascii
-import bisect
 import codecs
 import contextlib
 import dataclasses
 import difflib
 import email.errors
 import email.header
-import email.message
-import email.parser
 import email.utils
 import enum
 import fcntl
@@ -62,7 +147,7 @@ import getopt
 import hashlib
 import hmac
 import http.client
-import http.server
+import importlib
 import io
 import ipaddress
 import itertools
@@ -72,30 +157,30 @@ import math
 import operator
 import os
 import platform
-import pwd
 import re
+import select
+import shutil
 import signal
 import smtplib
 import socket
-import socketserver
 import ssl
 import struct
-import sys
 import tempfile
 import threading
-import time
 import traceback
 import unicodedata
 import urllib.error
 import urllib.parse
 import urllib.request
+import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import aiosmtpd.smtp
 import apsw
@@ -105,12 +190,12 @@ import tomli
 import uvloop
 from peewee import SQL, fn
 from playhouse.apsw_ext import APSWDatabase  # type: ignore[import-untyped]
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # ======================================================================================================================
-# VOCABULARY: the words that the other sections share.
+# VOCABULARY: the records and errors that the other sections share.
 # ======================================================================================================================
 
 T = TypeVar("T")
@@ -119,15 +204,20 @@ Bytes = bytes | memoryview
 CRLF = b"\r\n"
 NULL_SENDER = "<>"  # A sender of "" is merely missing.
 PIECE = 256 * 1024  # Mail is stored and sent in pieces of this size. Larger mail is prepared off the event loop.
+PRIORITIES = ("high", "normal", "low")
+HOUR, DAY = 3600, 86400
 
 
 class State(enum.StrEnum):
+    """Of a row. `MOVES` says what can change it."""
+
     QUEUED = "queued"
     SENDING = "sending"
     DEFERRED = "deferred"
     FAILED = "failed"
     UNCERTAIN = "uncertain"
     HELD = "held"
+    SCHEDULED = "scheduled"
 
 
 class Step(enum.StrEnum):
@@ -155,16 +245,17 @@ class Verdict(enum.StrEnum):
     SENT = enum.auto()
     UNCERTAIN = enum.auto()  # The dot was written and no valid reply came.
     UNTRIED = enum.auto()  # Nothing was decided: back to the queue, at no cost.
-    GIVE_WAY = enum.auto()  # The same, but behind the other mail.
-    DISCONNECTED = enum.auto()  # Before the dot.
-    OUTAGE = enum.auto()
-    SLOW_DOWN = enum.auto()
+    DISCONNECTED = enum.auto()  # Before the dot. The worker tries once more, on a new connection.
+    OUTAGE = enum.auto()  # The set-up failed, somewhere from DNS to login.
+    SLOW_DOWN = enum.auto()  # It may be about the account, so it spends no try.
     TEMPORARY = enum.auto()
     PERMANENT = enum.auto()
+    STRANDED = enum.auto()  # Refused, but the evidence blames the relay. The row waits for the stop to end.
+    UNSAFE = enum.auto()  # The mail is damaged or deadly, and is held.
 
 
 class Refusal(enum.StrEnum):
-    """Why mail was not accepted: the `reason` label of rejected_total."""
+    """Why we did not accept a mail: the `reason` label of rejected_total."""
 
     ACCESS = "access"
     ADDRESS = "address"
@@ -189,23 +280,19 @@ class Reply(NamedTuple):
 class Outcome(NamedTuple):
     verdict: Verdict
     text: str = ""  # The relay's full reply, or our own reason.
-    step: Step | None = None
+    step: Step | None = None  # None if the relay has not heard of the recipient.
     code: int = 0  # The reply's code, if `text` is a reply.
+    symptom: str = ""  # The same for refusals that are alike. Empty unless it could be the relay's fault.
 
     def __str__(self) -> str:
         return f"{self.step}: {self.text}" if self.step else self.text
 
-    @property
-    def was_offered(self) -> bool:
-        """Whether the relay has heard of the recipient, and may count it against a rate."""
-        return self.step is not None and self.verdict is not Verdict.UNTRIED
 
-
-UNTRIED, GIVE_WAY = Outcome(Verdict.UNTRIED), Outcome(Verdict.GIVE_WAY)
+UNTRIED = Outcome(Verdict.UNTRIED)
 
 
 class Mail(NamedTuple):
-    """A message that is legal in SMTP, with its envelope, ready to be stored."""
+    """A mail on its way in: a message that is legal in SMTP, with its envelope, ready to be stored."""
 
     sender: str
     recipients: Sequence[str]
@@ -216,6 +303,9 @@ class Mail(NamedTuple):
     eight_bit: bool
     accepted: float
     digest: bytes | None  # Of the bytes as submitted. Only mail with its own Message-ID and Date has one.
+    priority: str | None = None
+    send_after: float | None = None
+    broke_signature: bool = False  # Its repair has broken the DKIM signature that it came with.
     is_report: bool = False
 
     @property
@@ -223,12 +313,19 @@ class Mail(NamedTuple):
         return len(self.head) + len(self.body)
 
 
-@dataclass(slots=True)
-class Job:
-    """Claimed rows of one stored mail, with its first piece."""
+class Recipient(NamedTuple):
+    name: str  # As the sender wrote it.
+    mailbox: str  # After aliases.
+    symptoms: str = ""  # How relays have refused it so far. See `symptom_mark`.
 
-    rows: dict[int, str]  # The recipient of each row that has no outcome yet.
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A mail on its way out: the claimed rows of one stored mail, for one transaction."""
+
+    rows: dict[int, Recipient]
     sender: str
+    subject: str
     mail_id: int
     message_id: str
     accepted: float
@@ -236,8 +333,25 @@ class Job:
     eight_bit: bool
     is_report: bool
     head: bytes
-    body: bytes
-    was_disconnected: bool = False  # It gets one more connection, and no third.
+    body: bytes  # The first piece.
+    # From the scheduler:
+    lane: str = ""
+    serial: int = 0  # Jobs are numbered as they are claimed.
+    claimed: float = 0.0
+    inbox: str | None = None  # Where a redirect sends it instead.
+    # From `Renderer.render`, for one connection:
+    mail_from: str = ""
+    rcpt_to: dict[int, str] = dataclasses.field(default_factory=dict)  # The address of each row to be offered.
+    options: str = ""  # The parameters of MAIL.
+    content: Iterable[bytes] = ()
+    # From the worker:
+    outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+    was_disconnected: bool = False
+
+    @property
+    def cost(self) -> int:
+        """The recipients that a relay counts against its rate."""
+        return 1 if self.inbox else len(self.rows)
 
 
 class Event(NamedTuple):
@@ -246,7 +360,10 @@ class Event(NamedTuple):
     name: str
     fields: Mapping[str, object]
     recipients: int = 1
-    rows: Mapping[int, str] | None = None  # Recipients by id, each of which gets a line with the same fields.
+    seconds: float = 0  # That a sent mail has taken.
+
+
+Publish = Callable[[Sequence[Event]], None]
 
 
 class UserError(Exception):
@@ -273,8 +390,12 @@ class DiskFull(StoreError):
     pass
 
 
-class Trouble(Exception):
-    """Ends a dialogue with a relay."""
+class Damaged(UserError):
+    """Part of the database cannot be read."""
+
+
+class Abandoned(Exception):
+    """Ends an attempt to reach a relay, or to send it a mail."""
 
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(str(outcome))
@@ -282,8 +403,17 @@ class Trouble(Exception):
 
 
 # ======================================================================================================================
-# LOG: how an event is written down. No text can make a second line of it.
+# LOG: how an event is written down. No text can make a second line of it, and no reader can make it wait.
 # ======================================================================================================================
+
+LOG_BUFFER = 4 * 2**20
+
+_LEVELS = {
+    **dict.fromkeys(["deferred", "held", "rejected", "expired", "throttled", "stranded", "log_dropped"], "warning"),
+    **dict.fromkeys(["relay_paused", "relay_stopped", "store_waiting", "signature_broken", "notice_failed"], "warning"),
+    **dict.fromkeys(["failed", "uncertain", "relay_down", "relay_refusing", "reload_refused", "error"], "error"),
+}
+_is_bare_word = re.compile(r"[!#-\[\]-~]+").fullmatch
 
 
 def describe(error: BaseException) -> str:
@@ -301,13 +431,14 @@ def sql_time(second: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(max(second, 0)))
 
 
-_LEVELS = {
-    **dict.fromkeys(
-        ["deferred", "held", "rejected", "expired", "throttled", "relay_paused", "store_waiting"], "warning"
-    ),
-    **dict.fromkeys(["failed", "uncertain", "relay_down", "error"], "error"),
-}
-_is_bare_word = re.compile(r"[!#-\[\]-~]+").fullmatch
+def parse_sql_time(text: str | None) -> float | None:
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text or "").replace(tzinfo=UTC).timestamp()
+    return None
+
+
+def log_time(moment: float) -> str:
+    return f"{sql_time(int(moment)).replace(' ', 'T')}.{int(moment % 1 * 1000):03}Z"
 
 
 @functools.lru_cache(maxsize=128)  # Senders, relays and replies come up again and again.
@@ -315,31 +446,47 @@ def _quoted(text: str) -> str:
     return text if _is_bare_word(text) else json.dumps(text, ensure_ascii=not text.isprintable())
 
 
-def log_events(events: Iterable[Event]) -> None:
-    """Write a logfmt line for each event to standard error. A closed log or a full disk does not stop the mail."""
-    now = time.time()
-    stamp = f"{sql_time(int(now)).replace(' ', 'T')}.{int(now % 1 * 1000):03}Z"
-    lines = []
-    for name, fields, _, rows in events:
-        start = f"time={stamp} level={_LEVELS.get(name, 'info')} event={name}"
-        rest = "".join([f" {key}={each if type(each) is int else _quoted(str(each))}" for key, each in fields.items()])
-        if rows:
-            lines += [f"{start} id={id} to={_quoted(recipient)}{rest}\n" for id, recipient in rows.items()]
-        else:
-            lines.append(f"{start}{rest}\n")
-    data = "".join(lines).encode()
-    with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
+class Log:
+    """Writes logfmt to standard error. What nobody reads is kept up to a limit, then counted and dropped."""
+
+    def __init__(self) -> None:
+        self.dropped = self._reported = 0
+        self._unwritten, self._lock, self._poll = bytearray(), threading.Lock(), select.poll()
+        self._poll.register(2, select.POLLOUT)
+
+    def add(self, events: Iterable[Event]) -> None:
+        """The lines go out at the next `flush`."""
+        stamp, lines = log_time(time.time()), []
+        for name, fields, _, _ in events:
+            pairs = [f" {key}={each if type(each) is int else _quoted(str(each))}" for key, each in fields.items()]
+            lines.append(f"time={stamp} level={_LEVELS.get(name, 'info')} event={name}{''.join(pairs)}\n")
+        with self._lock:
+            if len(self._unwritten) > LOG_BUFFER:
+                self.dropped += len(lines)
+            else:
+                self._unwritten += "".join(lines).encode()
+
+    def flush(self, patience: float = 0) -> None:
+        with self._lock:
+            while self._unwritten and self._poll.poll(patience * 1000):
+                try:  # A pipe that is writable takes PIPE_BUF bytes without blocking.
+                    del self._unwritten[: os.write(2, self._unwritten[: select.PIPE_BUF])]
+                except OSError:  # A closed log, or a full disk.
+                    self.dropped += self._unwritten.count(b"\n")
+                    self._unwritten.clear()
+                    return
+            missed = 0 if self._unwritten else self.dropped - self._reported
+            self._reported += missed
+        if missed:
+            self.add([Event("log_dropped", {"lines": missed})])
 
 
-def log_fields(id: int, sender: str, recipient: str, message_id: str) -> dict[str, object]:
-    """How every line about a mail begins."""
-    return {"id": id, "to": recipient, "from": sender, "message_id": message_id}
+LOG = Log()
 
 
 def log(name: str, **fields: object) -> None:
-    log_events([Event(name, fields)])
+    LOG.add([Event(name, fields)])
+    LOG.flush()
 
 
 def log_error(doing: str, error: BaseException) -> None:
@@ -347,6 +494,12 @@ def log_error(doing: str, error: BaseException) -> None:
     frames = traceback.extract_tb(error.__traceback__)[-3:]
     where = ",".join(f"{frame.name}:{frame.lineno}" for frame in frames)
     log("error", doing=doing, error=f"{type(error).__name__}: {describe(error)}", where=where)
+
+
+def log_fields(id: int, sender: str, recipient: str, message_id: str, mailbox: str = "") -> dict[str, object]:
+    """How every line about a mail begins."""
+    fields: dict[str, object] = {"id": id, "to": recipient, "from": sender, "message_id": message_id}
+    return fields | {"delivered_to": mailbox} if mailbox and mailbox != recipient else fields
 
 
 # ======================================================================================================================
@@ -389,15 +542,16 @@ def parse_address(text: str) -> str:
 
 
 def ascii_domain(domain: str) -> str:
-    """IDNA 2008. Python's `idna` codec is the 2003 version, which would send mail for straße.de to strasse.de."""
-    if domain.isascii():
-        return domain
-    labels = unicodedata.normalize("NFKC", domain).lower().replace("\u3002", ".").split(".")
-    return ".".join(_punycode(label) if len(label) <= 63 and not label.isascii() else label for label in labels)
+    """IDNA 2008. Python's own codec is the 2003 version, which would send mail for straße.de to strasse.de.
 
+    A name that IDNA forbids is returned as it is, and so fails the caller's check.
+    """
+    if not domain.isascii():
+        import idna  # Its tables take 1 MB.
 
-def _punycode(label: str) -> str:
-    return "xn--" + label.encode("punycode").decode()
+        with contextlib.suppress(UnicodeError):
+            return idna.encode(domain, uts46=True).decode()
+    return domain
 
 
 def split_mailboxes(text: str) -> Iterator[tuple[Mailbox | None, str]]:
@@ -453,13 +607,22 @@ def parse_recipients(texts: Iterable[str]) -> list[str]:
     return unique(parse_address(mailbox.address) for text in texts for mailbox in mailboxes(text))
 
 
-def unique(addresses: Iterable[str]) -> list[str]:
+def address_key(address: str) -> str:
     """Domains are compared without case. Local parts are not (RFC 5321 2.4)."""
-    first: dict[tuple[str, str], str] = {}
+    local, at, domain = address.rpartition("@")
+    return local + at + domain.lower()
+
+
+def unique(addresses: Iterable[str]) -> list[str]:
+    first: dict[str, str] = {}
     for address in addresses:
-        local, _, domain = address.rpartition("@")
-        first.setdefault((local, domain.lower()), address)
+        first.setdefault(address_key(address), address)
     return list(first.values())
+
+
+def domain_of(address: str) -> str:
+    """With its @, as the settings write a domain."""
+    return "@" + address.rpartition("@")[2].lower()
 
 
 @functools.cache
@@ -470,7 +633,6 @@ def host_name() -> str:
     return clean_host_name(full if full.startswith(f"{name}.") else name)
 
 
-@functools.lru_cache(maxsize=16)  # Each client gives the same name on each connection.
 def clean_host_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9.:\[\]_-]", "_", name[:253]) or "unknown"
 
@@ -492,10 +654,12 @@ def local_name(address: str) -> str | None:
 
 
 # ======================================================================================================================
-# SETTING VALUES: read times, sizes, rates and addresses as people write them.
+# SETTINGS: declare each key once, with its parser and default. Secret files are only named here, and read when used.
 # ======================================================================================================================
 
 LARGEST_MAX_SIZE = 10**9  # SQLite's limit on one value.
+ANY_SENDER = "*"
+DISCARD = "/dev/null"
 
 _SECONDS = {
     **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], 0.001),
@@ -600,11 +764,40 @@ def as_address(value: object) -> str:
     raise ValueError(f'{value!r} is not one plain address such as "app@example.com"')
 
 
-def as_sender_pattern(value: object) -> str:
+def as_address_pattern(value: object) -> str:
     text = as_text(value).lower()
     with contextlib.suppress(ValueError):
-        return as_address("x" + text)[1:] if text.startswith("@") else as_address(text)
+        if "*" not in text:
+            return as_address("x" + text)[1:] if text.startswith("@") else as_address(text)
     raise ValueError(f'{value!r} is neither an address nor a domain such as "@example.com"')
+
+
+def as_alias_name(value: object) -> str:
+    with contextlib.suppress(BadMail, ValueError):
+        if (text := as_text(value).lower()) == "*" or "*" not in text:
+            return as_address_pattern(text) if "@" in text else parse_address(text)
+    raise ValueError('can match no recipient; use a local name, "*" for all of those, an address or an "@domain"')
+
+
+def as_alias_targets(value: object) -> tuple[str, ...]:
+    """A target that cannot take mail is kept, so that it fails only its own name's mail. See `Router.mailboxes`."""
+    items = value if isinstance(value, list) else re.findall(r'(?:"[^"]*+"|[^,])++', as_text(value))
+    targets: list[str] = []
+    for item in filter(None, (as_secret(item).strip() for item in items)):
+        try:
+            is_local_delivery = item.lstrip('"').startswith(("/", "|", ":include:"))
+            targets += [item.strip('"')] if is_local_delivery else parse_recipients([item.removeprefix("\\")])
+        except BadMail as error:
+            raise ValueError(str(error)) from None
+    if not targets:
+        raise ValueError(f'needs an address, another alias or "{DISCARD}"')
+    return tuple(targets)
+
+
+def as_domain(value: object) -> str:
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", domain := as_host(value).lower().removesuffix(".")):
+        raise ValueError(f"{value!r} is not a domain name")
+    return domain
 
 
 def as_host(value: object) -> str:
@@ -641,6 +834,15 @@ def as_token_url(value: object) -> str:
     return url.geturl()
 
 
+def as_secret_url(value: object) -> str:
+    """The message does not repeat it."""
+    with contextlib.suppress(ValueError):
+        url = urllib.parse.urlsplit(text := as_secret(value).strip())
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and re.fullmatch("[!-~]+", text):
+            return text
+    raise ValueError("must be a URL that begins with https:// or http://, in ASCII and with no spaces")
+
+
 def one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if (text := str(value).strip().lower()) not in choices:
@@ -658,17 +860,10 @@ def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
     return parse_list
 
 
-# ======================================================================================================================
-# SETTINGS: declare each key once, with its default. Secret files are only named here, and read when used.
-# ======================================================================================================================
-
-ANY_SENDER = "*"
-
-
 def setting(parse: Callable[[object], object], default: object = None, *, required: bool = False) -> Any:
     """Declare a key, with its default as a user would write it."""
     value = dataclasses.MISSING if required else None if default is None else parse(default)
-    return dataclasses.field(default=value, metadata={"parse": parse}, repr=parse is not as_secret)
+    return dataclasses.field(default=value, metadata={"parse": parse}, repr=parse not in (as_secret, as_secret_url))
 
 
 def subtable(kind: type, *, many: bool = False) -> Any:
@@ -691,24 +886,33 @@ class QueueSettings:
     path: Path | None = setting(as_path)
     poll_interval: float = setting(as_interval, "20s")
     max_tries: int | None = setting(as_count)
-    retry_delay: tuple[float, ...] = setting(list_of(as_duration), "5h")
-    keep_failed: float = setting(as_duration, "7d")
+    retry_delay: tuple[float, ...] | None = setting(list_of(as_duration))
+    keep_failed: float | None = setting(as_duration)
+    keep_history: float = setting(as_duration, "30d")
+    keep_sent: float = setting(as_duration, 0)
     on_uncertain: str = setting(one_of("hold", "resend"), "hold")
     duplicate_window: float = setting(as_duration, "1h")
     max_size: int = setting(as_size, "40MB")
     repeat_limit: Rate | None = setting(as_rate)
     default_from: str | None = setting(as_address)
     bounce_to: str | None = setting(lambda value: "sender" if value == "sender" else as_address(value))
+    hostname: str | None = setting(as_domain)
+    aliases_file: Path | None = setting(as_path)
+    redirect_to: str | None = setting(as_address)
+    redirect_except: tuple[str, ...] = setting(list_of(as_address_pattern), "")
 
     def __post_init__(self) -> None:
-        if not self.retry_delay:
+        if self.retry_delay == ():
             raise ValueError("retry_delay needs at least one time")
+        if self.keep_sent > self.keep_history:
+            raise ValueError("keep_sent is longer than keep_history, and sent mail is found only through the history")
 
     @property
     def tries(self) -> int:
-        return self.max_tries or (len(self.retry_delay) + 1 if len(self.retry_delay) > 1 else 3)
+        delays = len(self.retry_delay or ())
+        return self.max_tries or (delays + 1 if delays > 1 else 3)
 
-    @property
+    @functools.cached_property
     def database(self) -> Path:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return (self.path or Path(state, "mailqueued", "queue.db")).resolve()
@@ -730,7 +934,7 @@ class IngressSettings:
     allow_networks: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = setting(
         list_of(as_network), "127.0.0.0/8, ::1/128"
     )
-    max_recipients: int = setting(as_count, 1000)
+    max_recipients: int = setting(as_count, 50_000)
     max_connections: int = setting(as_count, 200)
     tls_cert: Path | None = setting(as_path)
     tls_key: Path | None = setting(as_path)
@@ -747,8 +951,39 @@ class MetricsSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WebSettings:
+    listen: Endpoint | None = setting(lambda value: as_host_and_port(value) if value else None)
+    password: str | None = setting(as_secret)
+    password_file: Path | None = setting(as_path)
+
+    def __post_init__(self) -> None:
+        _check_secret(self, "password", required=bool(self.listen))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotifySettings:
+    url: str | None = setting(as_secret_url)
+    url_file: Path | None = setting(as_path)
+    heartbeat_url: str | None = setting(as_secret_url)
+    heartbeat_url_file: Path | None = setting(as_path)
+
+    def __post_init__(self) -> None:
+        for key in ("url", "heartbeat_url"):
+            _check_secret(self, key, required=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DkimSettings:
+    domain: str = setting(as_domain, required=True)
+    selector: str = setting(as_domain, required=True)
+    key_file: Path = setting(as_path, required=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class OAuthSettings:
     token_url: str = setting(as_token_url, required=True)
+    auth_url: str | None = setting(as_token_url)
+    token_dir: Path | None = setting(as_path)
     client_id: str = setting(as_text, required=True)
     client_secret: str | None = setting(as_secret)
     client_secret_file: Path | None = setting(as_path)
@@ -757,7 +992,8 @@ class OAuthSettings:
     refresh_token_file: Path | None = setting(as_path)
 
     def __post_init__(self) -> None:
-        _check_secret(self, "client_secret", required=not _check_secret(self, "refresh_token", required=False))
+        has_grant = _check_secret(self, "refresh_token", required=False) or self.auth_url
+        _check_secret(self, "client_secret", required=not has_grant)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -771,8 +1007,11 @@ class RelaySettings:
     password: str | None = setting(as_secret)
     password_file: Path | None = setting(as_path)
     ca_file: Path | None = setting(as_path)
+    tls_cert: Path | None = setting(as_path)
+    tls_key: Path | None = setting(as_path)
+    tls_name: str | None = setting(as_host)
     rate: Rate | None = setting(as_rate)
-    senders: tuple[str, ...] = setting(list_of(as_sender_pattern), "")
+    senders: tuple[str, ...] = setting(list_of(as_address_pattern), "")
     rewrite_from: str | None = setting(as_address)
     oauth: OAuthSettings | None = subtable(OAuthSettings)
 
@@ -784,6 +1023,10 @@ class RelaySettings:
             raise ValueError("needs a username to log in")
         if self.username and self.security == "none" and not is_loopback(self.host):
             raise ValueError(f'tls = "none" would send the login to {self.host} unencrypted; use "starttls"')
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("needs tls_cert to go with tls_key")
+        if self.tls == "none" and (self.tls_cert or self.tls_name):
+            raise ValueError('tls_cert and tls_name have no effect with tls = "none"; use "starttls"')
 
     @property
     def security(self) -> str:
@@ -791,7 +1034,7 @@ class RelaySettings:
             return self.tls
         if self.port == 465:
             return "implicit"
-        return "none" if is_loopback(self.host) and not self.ca_file else "starttls"
+        return "none" if is_loopback(self.host) and not (self.ca_file or self.tls_cert or self.tls_name) else "starttls"
 
     @functools.cached_property
     def label(self) -> str:
@@ -804,7 +1047,12 @@ class Settings:
     ingress: IngressSettings = subtable(IngressSettings)
     metrics: MetricsSettings = subtable(MetricsSettings)
     relay: tuple[RelaySettings, ...] = subtable(RelaySettings, many=True)
-    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict, metadata={"each": as_address})
+    web: WebSettings = subtable(WebSettings)
+    notify: NotifySettings = subtable(NotifySettings)
+    dkim: tuple[DkimSettings, ...] = subtable(DkimSettings, many=True)
+    aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(
+        default_factory=dict, metadata={"names": as_alias_name, "each": as_alias_targets}
+    )
 
     def __post_init__(self) -> None:
         for label, count in Counter(relay.label for relay in self.relay).items():
@@ -819,6 +1067,18 @@ class Settings:
             for route in dict.fromkeys(relay.senders or [ANY_SENDER]):
                 routes[route].append(relay)
         return dict(routes)
+
+    def ehlo_name(self, relay: RelaySettings | None) -> str | None:
+        """A full name for this host, as relays demand (RFC 5321 2.3.5), or None if there is none to be had."""
+        has_own = "." in host_name() and not re.search(r"^localhost\.|\.(localdomain|local)$", host_name())
+        addresses = (self.queue.default_from, relay.username if relay else None)
+        domains = (ascii_domain(domain_of(each)[1:]) for each in addresses if each and "@" in each)
+        return self.queue.hostname or (host_name() if has_own else next(map(clean_host_name, domains), None))
+
+    @functools.cached_property
+    def hostname(self) -> str:
+        """For Received, Message-ID and reports."""
+        return self.ehlo_name(self.relay[0] if self.relay else None) or host_name()
 
 
 # ======================================================================================================================
@@ -846,7 +1106,7 @@ def load_settings(file: Path | None, environment: Mapping[str, str], relay: Endp
         if not (found := error.doc[error.pos : error.pos + 1]).isascii() and not found.isprintable():
             hint = f"; there is an invisible {unicodedata.name(found, 'character')} there"
         raise UserError(f"{file} is not valid TOML: {error}{hint}", os.EX_CONFIG) from None
-    document = {"queue": {}, "ingress": {}, "metrics": {}} | document
+    document = {"queue": {}, "ingress": {}, "metrics": {}, "web": {}, "notify": {}} | document
     for keys, value in _overrides(environment):
         _override(document, keys, value)
     if relay:
@@ -856,6 +1116,13 @@ def load_settings(file: Path | None, environment: Mapping[str, str], relay: Endp
         return _build(Settings, document, "", file.parent if file else Path.cwd())
     except ValueError as error:
         raise UserError(f"{file or 'settings'}: {error}", os.EX_CONFIG) from None
+
+
+def fingerprint(file: Path | None) -> str:
+    """Changes with the file's text. It is too short to confirm a guess at a password in there."""
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:4] if file else ""
+    return ""
 
 
 def setting_keys(kind: type = Settings) -> Iterator[tuple[str, ...]]:
@@ -870,6 +1137,9 @@ def _overrides(environment: Mapping[str, str]) -> Iterator[tuple[tuple[str, ...]
     known = {ENV_PREFIX + "_".join(keys).upper(): keys for keys in setting_keys()}
     sections = tuple({f"{ENV_PREFIX}{keys[0].upper()}_" for keys in known.values()})
     for name, value in environment.items():
+        # Compose passes a variable that is not filled in as empty. Only a listener is turned off by that.
+        if not value.strip() and known.get(name) not in (("ingress", "listen"), ("metrics", "listen")):
+            continue
         if name in known:
             yield known[name], value
         elif name.startswith(f"{ENV_PREFIX}ALIASES_"):
@@ -929,8 +1199,11 @@ def _value(declared: Mapping[str, Any], value: object, key: str, folder: Path) -
     if "each" in declared:
         if not isinstance(value, dict):
             raise ValueError(f"{key} must be a table, written [{key}]")
-        each = {"parse": declared["each"]}
-        return {name.lower(): _value(each, item, f"{key}.{name}", folder) for name, item in value.items()}
+        keys, each = {"parse": declared["names"]}, {"parse": declared["each"]}
+        return {
+            _value(keys, name, f"{key}.{name}", folder): _value(each, item, f"{key}.{name}", folder)
+            for name, item in value.items()
+        }
     try:
         return _anchored(declared["parse"](value), folder)
     except ValueError as error:
@@ -947,17 +1220,25 @@ def _anchored(value: object, folder: Path) -> object:
 
 
 # ======================================================================================================================
-# MESSAGE FORMAT: take a message's lines and header apart, and repair the fields that SMTP cannot carry.
+# MESSAGE FORMAT: take a message apart, and repair what SMTP cannot carry. All the rest keeps its bytes.
 # ======================================================================================================================
 
 MAX_LINE = 998  # RFC 5322 2.1.1
 MAX_HEAD = 256_000
+MAX_NESTING = 50
+MAX_REPAIRED_PARTS = 10_000
+MAX_REPAIRED_HEADS = 2_000_000  # Bytes, in all the parts together.
+USUAL_CHARSET = "windows-1252"  # For header bytes that are not UTF-8, in a mail that names no other charset.
 
 _FIELD_PATTERN = rb"([!-9;-~]++)[ \t]*+:.*+\n(?:[ \t].*+\n)*+"
 _FIELD = re.compile(b"(%s)" % _FIELD_PATTERN)
 _HEAD = re.compile(b"(?:%s)*+" % _FIELD_PATTERN.replace(b"([", b"(?:[", 1))
 _is_address_field = re.compile(rb"(resent-)?(from|sender|to|cc|reply-to)|disposition-notification-to").fullmatch
 _PARAMETER = re.compile(r';\s*+([\w-]++)\s*+=\s*+("(?:\\.|[^"\\])*+"|[^;]*+)')
+_BOUNDARY = re.compile(r'(?i);\s*+boundary(?:\*\d++)?\s*+=\s*+("(?:\\.|[^"\\])*+"|[^;]*+)')
+_CHARSET = re.compile(rb"""(?i)charset[ \t]*+=[ \t]*+["']?([\w-]{1,30})""")
+# Senders name these, and write the larger set.
+_SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949", "shift_jis": "cp932", "iso8859-1": "cp1252"}
 
 Field = tuple[bytes, bytes]  # The name in lower case, and the whole field as written.
 
@@ -994,6 +1275,7 @@ def first_dot_line(data: bytes) -> int:
 
 def split_head(data: bytes, start: int = 0, end: int = sys.maxsize) -> tuple[list[Field], int]:
     """The header fields, and the offset of the first line that is not one."""
+    end = data.find(b"\n", start + MAX_HEAD, end) + 1 or end  # Far enough to know that it is too large.
     stop = cast("re.Match[bytes]", _HEAD.match(data, start, end)).end()
     if stop - start > MAX_HEAD:
         raise BadMail(f"the header is larger than {MAX_HEAD} bytes", Refusal.SIZE, "552 5.3.4")
@@ -1008,26 +1290,39 @@ def join_head(fields: Iterable[Field]) -> bytes:
     return b"".join([whole for _, whole in fields])
 
 
-def charset_of(data: Bytes) -> str:
-    """The label for 8-bit text that came without one."""
+def is_utf8(data: Bytes) -> bool:
     try:
         pieces = (bytes(data[at : at + PIECE]) for at in range(0, len(data), PIECE))
         deque(codecs.iterdecode(pieces, "utf-8"), maxlen=0)
     except UnicodeDecodeError:
-        return "windows-1252"
-    return "utf-8"
+        return False
+    return True
 
 
-def decoded(data: bytes | None) -> str:
-    return "" if not data else data.decode() if data.isascii() else data.decode(charset_of(data), "replace")
+def named_charset(data: bytes) -> str:
+    """The first charset that the start of a message names, of those that a raw 8-bit header could be written in."""
+    for name in _CHARSET.findall(data, 0, PIECE)[:10]:
+        with contextlib.suppress(LookupError, ValueError):
+            codec = codecs.lookup(name.decode()).name
+            if not re.search("utf|ascii|escape|idna|2022", codec) and b"To: <a@b>".decode(codec) == "To: <a@b>":
+                return _SUPERSETS.get(codec, codec)
+    return USUAL_CHARSET
 
 
-def value_of(whole: bytes) -> str:
-    return decoded(whole.partition(b":")[2].replace(CRLF, b"").strip())
+def decoded(data: bytes | None, charset: str = USUAL_CHARSET) -> str:
+    """`charset` is for bytes that are not UTF-8."""
+    try:
+        return data.decode() if data else ""
+    except UnicodeDecodeError as error:
+        return error.object.decode(charset, "replace")
 
 
-def first_value(fields: Iterable[Field], name: bytes) -> str:
-    return next((value_of(whole) for found, whole in fields if found == name), "")
+def value_of(whole: bytes, charset: str = USUAL_CHARSET) -> str:
+    return decoded(whole.partition(b":")[2].replace(CRLF, b"").strip(), charset)
+
+
+def first_value(fields: Iterable[Field], name: bytes, charset: str = USUAL_CHARSET) -> str:
+    return next((value_of(whole, charset) for found, whole in fields if found == name), "")
 
 
 def readable(value: str) -> str:
@@ -1045,10 +1340,7 @@ def make_field(name: str, value: str) -> Field:
         if len(lines[-1]) + len(word) > 76 and not lines[-1].endswith(b":"):
             lines.append(b"")
         lines[-1] += word
-    whole = CRLF.join(lines) + CRLF
-    if has_long_line(whole, 0, len(whole)):
-        whole = re.sub(rb"([^\r\n]{900,903})(?=[^\r\n\x80-\xbf])", rb"\1\r\n ", whole)  # Between characters.
-    return name.lower().encode(), whole
+    return name.lower().encode(), b"".join(cut_long_lines(CRLF.join(lines) + CRLF))
 
 
 def set_field(fields: list[Field], name: str, value: str) -> list[Field]:
@@ -1117,12 +1409,12 @@ def _encode_parameter(match: re.Match[str]) -> str:
     return "".join(f"; {name}*{n}*={section}" for n, section in enumerate(sections))
 
 
-def repair_field(field: Field, *, keep_utf8: bool = False, ascii_only: bool = False) -> Field:
+def repair_field(field: Field, charset: str, *, keep_utf8: bool = False, ascii_only: bool = False) -> Field:
     """Fold and encode a field as far as it needs. Only `ascii_only` gives up a non-ASCII address."""
     name, whole = field
-    if is_fit(whole, 0, len(whole), seven_bit=not (keep_utf8 and charset_of(whole) == "utf-8")):
+    if is_fit(whole, 0, len(whole), seven_bit=not (keep_utf8 and is_utf8(whole))):
         return field
-    value = value_of(whole)
+    value = value_of(whole, charset)
     if _is_address_field(name):
         value = edit_mailboxes(value.replace("\0", ""), functools.partial(format_mailbox, ascii_only=ascii_only))
     elif name in (b"content-type", b"content-disposition"):
@@ -1138,12 +1430,23 @@ def repair_field(field: Field, *, keep_utf8: bool = False, ascii_only: bool = Fa
     return make_field(whole[: len(name)].decode(), value)
 
 
-def has_long_line(data: bytes, start: int, end: int) -> bool:
-    while end - start > MAX_LINE + 2:
-        start = data.rfind(b"\n", start, start + MAX_LINE + 2) + 1
-        if not start:
-            return True
-    return False
+def find_long_line(data: bytes, start: int, end: int, longest: int = MAX_LINE) -> int:
+    """The offset of the first line that is too long, or -1."""
+    while end - start > longest + 2:
+        if not (following := data.rfind(b"\n", start, start + longest + 2) + 1):
+            return start
+        start = following
+    return -1
+
+
+def cut_long_lines(lines: bytes) -> Iterator[bytes]:
+    """Continue each overlong line on a new one that begins with a space. The cuts fall between characters."""
+    done, longest = 0, MAX_LINE
+    while (start := find_long_line(lines, done, len(lines), longest)) >= 0:
+        cut = next((at for at in range(start + 900, start + 904) if lines[at] & 0xC0 != 0x80), start + 900)
+        yield lines[done:cut] + b"\r\n "
+        done, longest = cut, MAX_LINE - 1
+    yield lines[done:]
 
 
 def is_ascii(data: bytes, start: int, end: int) -> bool:
@@ -1152,40 +1455,49 @@ def is_ascii(data: bytes, start: int, end: int) -> bool:
 
 def is_fit(data: bytes, start: int, end: int, *, seven_bit: bool) -> bool:
     """Whether SMTP can carry these lines as they are."""
-    if data.find(b"\0", start, end) >= 0 or has_long_line(data, start, end):
+    if data.find(b"\0", start, end) >= 0 or find_long_line(data, start, end) >= 0:
         return False
     return not seven_bit or is_ascii(data, start, end)
 
 
-# ======================================================================================================================
-# BODY REPAIR: re-encode the MIME parts that SMTP cannot carry. What needs no repair keeps its bytes.
-# ======================================================================================================================
-
-MAX_NESTING = 50
-MAX_REPAIRED_PARTS = 10_000
-
-
-def _mime_view(fields: list[Field], default_type: str = "text/plain") -> email.message.Message:
-    wanted = (b"content-type", b"content-transfer-encoding")
-    head = join_head((name, name + b":" + whole.partition(b":")[2][:4000]) for name, whole in fields if name in wanted)
-    view = email.parser.HeaderParser().parsestr(head.decode("latin-1"))
-    view.set_default_type(default_type)
-    return view
-
-
 def label_charset(fields: list[Field], body: Bytes) -> list[Field]:
-    """Name the charset of 8-bit text that has none, or readers would have to guess."""
+    """Label 8-bit text that has no charset, if it is UTF-8. Any other label would be a guess that binds the reader."""
     content_type = first_value(fields, b"content-type") or "text/plain"
-    if not content_type.lower().startswith("text/") or "charset" in content_type.lower():
+    if not content_type.lower().startswith("text/") or "charset" in content_type.lower() or not is_utf8(body):
         return fields
-    fields = set_field(fields, "Content-Type", f"{content_type.rstrip('; ')}; charset={charset_of(body)}")
+    fields = set_field(fields, "Content-Type", f"{content_type.rstrip('; ')}; charset=utf-8")
     if not first_value(fields, b"content-transfer-encoding"):
         fields = set_field(fields, "Content-Transfer-Encoding", "8bit")
     return with_mime_version(fields)
 
 
+def content_of(fields: list[Field], default_type: str = "text/plain") -> tuple[str, bytes, str]:
+    """A part's type, the delimiter of its own parts, and its encoding. `email` takes quadratic time over parameters."""
+    value = first_value(fields, b"content-type", "latin-1")
+    kind = value.partition(";")[0].strip().lower() or default_type
+    sections = _BOUNDARY.findall(value) if kind.startswith("multipart/") else []
+    boundary = "".join(email.utils.unquote(each.strip()) for each in dict.fromkeys(sections)).rstrip()
+    delimiter = b"\n--" + boundary.encode("latin-1", "replace") if boundary else b""
+    return kind, delimiter, first_value(fields, b"content-transfer-encoding").lower()
+
+
+def delimiter_lines(data: bytes, delimiter: bytes, start: int, end: int) -> Iterator[tuple[int, int, bool]]:
+    """Where each line between MIME parts starts and ends, and whether it is the last."""
+    at, is_last = start - 1, False
+    while not is_last and (found := data.find(delimiter, max(at, 0), end)) >= 0:
+        if (at := data.find(b"\n", found + 1, end)) < 0:
+            return
+        if (rest := data[found + len(delimiter) : at].rstrip(b" \t\r")) in (b"", b"--"):
+            is_last = bool(rest)
+            yield found + 1, at + 1, is_last
+
+
 def with_mime_version(fields: list[Field]) -> list[Field]:
     return fields if first_value(fields, b"mime-version") else set_field(fields, "MIME-Version", "1.0")
+
+
+_WITHOUT_NUL = b"?" + bytes(range(1, 256))
+_WITHOUT_8BIT = _WITHOUT_NUL[:128] + b"?" * 128
 
 
 class Recoder:
@@ -1196,7 +1508,7 @@ class Recoder:
 
     def __init__(self, data: bytes, *, seven_bit: bool) -> None:
         self.data, self.view, self.seven_bit = data, memoryview(data), seven_bit
-        self._repaired = itertools.count(1)
+        self._charset, self._repaired_parts, self._repaired_heads = named_charset(data), 0, 0
 
     def message(self, fields: list[Field], start: int) -> tuple[list[Field], Iterable[Bytes]]:
         """The fields, and the pieces of the body, of a message whose unfit body begins at `start`."""
@@ -1208,10 +1520,14 @@ class Recoder:
             return
         if depth > MAX_NESTING:
             raise BadMail(f"the message needs repair, and its MIME parts are nested more than {MAX_NESTING} deep")
-        if next(self._repaired) > MAX_REPAIRED_PARTS:
-            raise BadMail(f"more than {MAX_REPAIRED_PARTS} of the message's MIME parts need repair")
         fields, start = split_head(self.data, start, end)
-        fields = [repair_field(field, ascii_only=self.seven_bit) for field in fields]
+        self._repaired_parts += 1
+        self._repaired_heads += sum(len(whole) for _, whole in fields)
+        if self._repaired_parts > MAX_REPAIRED_PARTS:
+            raise BadMail(f"more than {MAX_REPAIRED_PARTS} of the message's MIME parts need repair")
+        if self._repaired_heads > MAX_REPAIRED_HEADS:
+            raise BadMail(f"the MIME parts that need repair have more than {MAX_REPAIRED_HEADS} bytes of headers")
+        fields = [repair_field(field, self._charset, ascii_only=self.seven_bit) for field in fields]
         pieces: Iterable[Bytes] = [self.view[start:end]]
         if not is_fit(self.data, start, end, seven_bit=self.seven_bit):
             fields, pieces = self._body(fields, start, end, depth, framed, default_type)
@@ -1224,14 +1540,11 @@ class Recoder:
         """`framed` says that the last CRLF belongs to the boundary that follows (RFC 2046 5.1.1)."""
         if self.data.startswith(CRLF, start):
             start += 2
-        mime = _mime_view(fields, default_type)
-        encoding = mime.get("content-transfer-encoding", "").strip().lower()
-        boundary = mime.get_boundary("") if mime.get_content_maintype() == "multipart" else ""
-        delimiter = b"\n--" + boundary.encode("latin-1", "replace")
-        if boundary and self.data.find(delimiter, start - 1, end) >= 0:
-            inner_type = "message/rfc822" if mime.get_content_subtype() == "digest" else "text/plain"
+        kind, delimiter, encoding = content_of(fields, default_type)
+        if delimiter and self.data.find(delimiter, max(start - 1, 0), end) >= 0:
+            inner_type = "message/rfc822" if kind == "multipart/digest" else "text/plain"
             pieces, new_encoding = self._parts(start, end, depth + 1, delimiter, inner_type), "7bit"
-        elif mime.get_content_type() == "message/rfc822" and encoding not in ("base64", "quoted-printable"):
+        elif kind == "message/rfc822" and encoding not in ("base64", "quoted-printable"):
             pieces, new_encoding = self._entity(start, end, depth + 1, framed, "text/plain"), "7bit"
         else:
             content = self.view[start : end - 2 * framed]
@@ -1244,34 +1557,31 @@ class Recoder:
 
     def _parts(self, start: int, end: int, depth: int, delimiter: bytes, default_type: str) -> Iterator[Bytes]:
         in_part = False
-        for line in re.compile(re.escape(delimiter) + rb"(--)?[ \t]*+(?=\r\n)").finditer(self.data, start - 1, end):
-            stop = line.start() + 1
+        for stop, after, is_last in delimiter_lines(self.data, delimiter, start, end):
             yield from self._entity(start, stop, depth, True, default_type) if in_part else self._filler(start, stop)
-            yield from _wrapped(line[0][1:].rstrip() + CRLF, self.seven_bit)
-            start, in_part = line.end() + 2, not line[1]
-            if not in_part:
-                break
+            yield from self._made_fit(self.data[stop:after].rstrip() + CRLF)
+            start, in_part = after, not is_last
         yield from self._entity(start, end, depth, False, default_type) if in_part else self._filler(start, end)
 
     def _filler(self, start: int, end: int) -> Iterator[Bytes]:
-        return _wrapped(self.data[start:end], self.seven_bit)
+        return self._made_fit(self.data[start:end])
+
+    def _made_fit(self, lines: bytes) -> Iterator[Bytes]:
+        """For the lines around MIME parts, which readers do not show and which no encoding can cover."""
+        return cut_long_lines(lines.translate(_WITHOUT_8BIT if self.seven_bit else _WITHOUT_NUL))
 
 
-def _wrapped(lines: bytes, seven_bit: bool) -> Iterator[Bytes]:
-    """Make fit the lines around MIME parts, which readers do not show and which no encoding can cover."""
-    unfit = b"\0" + bytes(range(128, 256 if seven_bit else 128))
-    lines = lines.translate(bytes.maketrans(unfit, b"?" * len(unfit)))
-    yield re.sub(rb"([^\r\n]{900})(?=[^\r\n])", rb"\1\r\n ", lines) if has_long_line(lines, 0, len(lines)) else lines
+def transfer_decoded(content: Bytes, encoding: str) -> Bytes:
+    if encoding == "quoted-printable":
+        return binascii.a2b_qp(content)
+    try:
+        return binascii.a2b_base64(bytes(content) + b"==") if encoding == "base64" else content
+    except binascii.Error:
+        raise BadMail("a part needs repair, and is not the base64 that it claims to be") from None
 
 
 def _as_base64(content: Bytes, encoding: str) -> Iterator[Bytes]:
-    if encoding == "quoted-printable":
-        content = binascii.a2b_qp(content)
-    elif encoding == "base64":
-        try:
-            content = binascii.a2b_base64(bytes(content) + b"==")
-        except binascii.Error:
-            raise BadMail("a part needs repair, and is not the base64 that it claims to be") from None
+    content = transfer_decoded(content, encoding)
     block = 57 * 1024  # Whole lines.
     for at in range(0, len(content), block):
         yield base64.encodebytes(content[at : at + block]).replace(b"\n", CRLF)
@@ -1282,12 +1592,15 @@ def _as_base64(content: Bytes, encoding: str) -> Iterator[Bytes]:
 # ======================================================================================================================
 
 MAX_HOPS = 100  # RFC 5321 6.3
-_MBOX_LINE = re.compile(rb"From \S+ +\w{3} \w{3} .*\n(?=[!-9;-~]+:)")
+_MBOX_LINES = re.compile(rb"(?:>?From[ \t](?![ \t]*+:).*+\n){1,10}+")
+_MAIL_FIELDS = {b"from", b"to", b"cc", b"bcc", b"subject", b"date", b"received", b"message-id", b"content-type"}
+_REMOVED_FIELDS = {b"bcc", b"resent-bcc", b"x-mailqueued-priority", b"x-mailqueued-send-after"}
 
 
 @functools.lru_cache(maxsize=4)
-def mail_time(second: int) -> str:
-    return email.utils.formatdate(second, localtime=True)
+def mail_time(second: int, utc_offset: int | None = None) -> str:
+    zone = None if utc_offset is None else timezone(timedelta(seconds=utc_offset))
+    return email.utils.format_datetime(datetime.fromtimestamp(second, UTC).astimezone(zone))
 
 
 def too_large(max_size: int) -> BadMail:
@@ -1297,26 +1610,73 @@ def too_large(max_size: int) -> BadMail:
 def read_message(raw: bytes) -> tuple[bytes, list[Field], int]:
     """The message with CRLF line ends, its fields, and the offset of its body's empty line."""
     data = with_crlf(raw.removeprefix(b"\xef\xbb\xbf"))
-    if _MBOX_LINE.match(data):
-        data = b"X-Mailbox-Line: " + data
+    # Plain text can begin with "From " too, so it counts as an mbox line only above a header.
+    if (mbox := _MBOX_LINES.match(data)) and _MAIL_FIELDS.intersection(dict(split_head(data, mbox.end())[0])):
+        data = b"".join([*(b"X-Mailbox-Line: " + line for line in mbox[0].splitlines(True)), data[mbox.end() :]])
     fields, start = split_head(data)
     if start < len(data) and not data.startswith(CRLF, start):
         data = b"".join([data[:start], CRLF, memoryview(data)[start:]])
     return data, fields, start
 
 
-def missing_fields(fields: list[Field], author: Mailbox, host: str, now: float) -> list[Field]:
-    """The From, Date and Message-ID that a message lacks (RFC 6409 8)."""
-    names = {name for name, _ in fields}
+def signed_names(fields: Iterable[Field]) -> set[bytes]:
+    """The names of the fields that a message's DKIM signatures cover, present or not."""
+    signatures = (b"".join(whole.lower().split()) for name, whole in fields if name == b"dkim-signature")
+    return {name for each in signatures for names in re.findall(rb"[:;]h=([^;]*)", each) for name in names.split(b":")}
+
+
+def breaks_signature(before: list[Field], after: list[Field], body_changed: bool) -> bool:
+    names = signed_names(before)
+    differs = [each for each in before if each[0] in names] != [each for each in after if each[0] in names]
+    return bool(names) and (body_changed or differs)
+
+
+def missing_fields(fields: list[Field], author: Mailbox, date: str, message_id: str) -> list[Field]:
+    """The From, Date and Message-ID that a message lacks (RFC 6409 8), unless their absence is signed."""
+    names = {name for name, _ in fields} | signed_names(fields)
     added = []
     if b"from" not in names:
         address = "MAILER-DAEMON" if author.address in ("", NULL_SENDER) else author.address
         added.append(make_field("From", format_mailbox(Mailbox(author.name, address))))
     if b"date" not in names:
-        added.append((b"date", f"Date: {mail_time(int(now))}\r\n".encode()))
+        added.append((b"date", f"Date: {date}\r\n".encode()))
     if b"message-id" not in names:
-        added.append((b"message-id", f"Message-ID: <{int(now)}.{os.urandom(10).hex()}@{host}>\r\n".encode()))
+        added.append((b"message-id", f"Message-ID: <{message_id}>\r\n".encode()))
     return added
+
+
+def _priority(first: Mapping[bytes, bytes]) -> str | None:
+    if whole := first.get(b"x-mailqueued-priority"):
+        if (priority := value_of(whole).lower()) not in PRIORITIES:
+            raise BadMail(f"X-Mailqueued-Priority {priority[:50]!r} is not high, normal or low")
+        return priority
+    is_bulk = b"precedence" in first and value_of(first[b"precedence"]).lower() in ("bulk", "list", "junk")
+    return "low" if is_bulk or b"list-unsubscribe" in first else None
+
+
+def _send_after(first: Mapping[bytes, bytes], now: float) -> float | None:
+    if not (whole := first.get(b"x-mailqueued-send-after")):
+        return None
+    text = value_of(whole)[:100]
+    for parse in (datetime.fromisoformat, email.utils.parsedate_to_datetime):
+        with contextlib.suppress(ValueError, OverflowError, IndexError):
+            if (moment := parse(text.upper().replace("-0000", "+0000"))).tzinfo:  # RFC 5322 3.3: -0000 is UTC too.
+                if moment.timestamp() > now + 366 * DAY:
+                    raise BadMail(f"X-Mailqueued-Send-After {text!r} is more than a year ahead")
+                return max(moment.timestamp(), now)
+    raise BadMail(f"X-Mailqueued-Send-After {text!r} is not a time with a zone, such as 2030-01-31T09:00:00+01:00")
+
+
+def _repaired(data: bytes, fields: list[Field], start: int, smtputf8: bool) -> tuple[list[Field], Bytes | None]:
+    """The fields as SMTP can carry them, and the body if that has had to change."""
+    is_signed, charset = bool(signed_names(fields)), named_charset(data)
+    fields = [repair_field(field, charset, keep_utf8=smtputf8 or is_signed) for field in fields]
+    if not is_signed and not is_ascii(data, start, len(data)):
+        fields = label_charset(fields, memoryview(data)[start:])
+    if is_fit(data, start, len(data), seven_bit=False):
+        return fields, None
+    fields, pieces = Recoder(data, seven_bit=False).message(fields, start)
+    return fields, memoryview(functools.reduce(operator.iadd, pieces, bytearray()))  # `join` would hold them twice.
 
 
 def prepare(
@@ -1326,34 +1686,34 @@ def prepare(
 
     `trace` is that field up to its date. `smtputf8` says that the client declared its header to be UTF-8.
     """
-    data, fields, start = read_message(raw)
-    first = dict(reversed(fields))
+    data, original, start = read_message(raw)
+    fields, first = original, dict(reversed(original))
     if len(fields) >= MAX_HOPS and sum(name == b"received" for name, _ in fields) >= MAX_HOPS:
         raise BadMail(f"mail loop: {MAX_HOPS} or more Received fields", status="554 5.4.6")
-    digest = None
+    priority, send_after, digest = _priority(first), _send_after(first, now), None
     if b"message-id" in first and b"date" in first:
         checksum = hashlib.sha256(sender.encode() + b"\0")
         checksum.update(raw)
         digest = checksum.digest()[:16]
-    if b"bcc" in first or b"resent-bcc" in first:
-        fields = [field for field in fields if field[0] not in (b"bcc", b"resent-bcc")]
+    if not _REMOVED_FIELDS.isdisjoint(first):
+        fields = [field for field in fields if field[0] not in _REMOVED_FIELDS]
     if not digest or b"from" not in first:
-        added = missing_fields(fields, Mailbox("", sender), host, now)
-        fields += added
+        new_id = f"{int(now)}.{os.urandom(10).hex()}@{host}"
+        added = missing_fields(fields, Mailbox("", sender), mail_time(int(send_after or now)), new_id)
+        fields = fields + added
         first.update(added)
-    body: Bytes = memoryview(data)[start:]
-    eight_bit = False
+    recoded, eight_bit, charset = None, False, USUAL_CHARSET
     if not (data.isascii() and is_fit(data, 0, len(data), seven_bit=False)):
-        fields = [repair_field(field, keep_utf8=smtputf8) for field in fields]
-        if eight_bit := not is_ascii(data, start, len(data)):
-            fields = label_charset(fields, body)
-        if not is_fit(data, start, len(data), seven_bit=False):
-            fields, pieces = Recoder(data, seven_bit=False).message(fields, start)
-            body = memoryview(functools.reduce(operator.iadd, pieces, bytearray()))  # `join` would hold them all twice.
+        fields, recoded = _repaired(data, fields, start, smtputf8)
+        eight_bit, charset = not is_ascii(data, start, len(data)), named_charset(data)
     head = f"Received: {trace};\r\n\t{mail_time(int(now))}\r\n".encode() + join_head(fields)
-    subject = readable(value_of(first.get(b"subject", b""))[:MAX_LINE]).encode(errors="replace").decode()
-    message_id = value_of(first[b"message-id"])[:MAX_LINE]
-    return Mail(sender, unique(recipients), head, body, subject, message_id, eight_bit, now, digest)
+    body = recoded or memoryview(data)[start:]
+    subject = readable(value_of(first.get(b"subject", b""), charset)[:MAX_LINE]).encode(errors="replace").decode()
+    message_id = value_of(first.get(b"message-id", b""))[:MAX_LINE]
+    broke = b"dkim-signature" in first and breaks_signature(original, fields, bool(recoded))
+    return Mail(
+        sender, unique(recipients), head, body, subject, message_id, eight_bit, now, digest, priority, send_after, broke
+    )
 
 
 def compose(author: str, to: str, subject: str, text: bytes, content_type: str) -> tuple[bytes, str, list[str]]:
@@ -1377,10 +1737,8 @@ def compose(author: str, to: str, subject: str, text: bytes, content_type: str) 
         make_field("To", ", ".join(map(format_mailbox, mailboxes(to)))),
         make_field("Subject", subject if _is_plain(subject) and "=?" not in subject else encoded_words(subject)),
     ]
-    charset, encoding = ("utf-8", "7bit") if text.isascii() else (charset_of(text), "8bit")
-    mime = (
-        f"MIME-Version: 1.0\r\nContent-Type: {kind}; charset={charset}\r\nContent-Transfer-Encoding: {encoding}\r\n\r\n"
-    )
+    label, encoding = "; charset=utf-8" * is_utf8(text), "7bit" if text.isascii() else "8bit"
+    mime = f"MIME-Version: 1.0\r\nContent-Type: {kind}{label}\r\nContent-Transfer-Encoding: {encoding}\r\n\r\n"
     return join_head(fields) + mime.encode() + text, sender, recipients
 
 
@@ -1393,228 +1751,307 @@ def parse_author(text: str) -> Mailbox:
     return Mailbox(name, parse_address(address) if address else NULL_SENDER if "<" in text else "")
 
 
+def ascii_head(head: bytes) -> bytes:
+    """For a relay without SMTPUTF8 (RFC 6531 3.2)."""
+    return join_head(repair_field(field, USUAL_CHARSET, ascii_only=True) for field in fields_of(head))
+
+
+def seven_bit_message(head: bytes, body: bytes) -> tuple[bytes, Iterable[Bytes]]:
+    """The head, and the pieces of the body, for a relay without 8BITMIME (RFC 6152 3)."""
+    if is_fit(body, 0, len(body), seven_bit=True):  # Its repair at acceptance has encoded the 8-bit parts.
+        return head, [body]
+    fields, pieces = Recoder(body, seven_bit=True).message(fields_of(head), 0)
+    return join_head(fields), pieces
+
+
 # ======================================================================================================================
-# REWRITING: what each try does to a stored mail, under the settings in force. The stored mail stays as it is.
+# ROUTING: whose relays a mail uses, which mailboxes it goes to, and the header to match, by the settings in force.
 # ======================================================================================================================
 
-
-def public_sender(sender: str, settings: Settings) -> str:
-    if sender != NULL_SENDER and settings.queue.default_from and local_name(sender) is not None:
-        return settings.queue.default_from
-    return sender
+MAX_NAMED_ORIGINALS = 500  # In X-Original-To. Providers refuse a huge header.
 
 
-def route_of(sender: str, settings: Settings) -> str | None:
-    """The most specific route that names the sender, or None if no relay serves it."""
-    address = public_sender(sender, settings).lower()
-    for route in (address, "@" + address.rpartition("@")[2], ANY_SENDER):
-        if route in settings.routes:
-            return route
+def file_stamp(*files: Path | None) -> object:
+    """Differs once any of the files has been changed, replaced or removed."""
+    with contextlib.suppress(OSError):
+        return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(os.stat, filter(None, files))]
     return None
 
 
-def check_sender(sender: str) -> None:
-    if sender != NULL_SENDER and "@" not in sender:
-        problem = f"the sender {sender} has no domain" if sender else "the mail has no sender"
-        raise BadMail(f"{problem}; set queue.default_from, then retry")
+def read_aliases(file: Path) -> tuple[dict[str, tuple[str, ...]], dict[str, int], list[str]]:
+    """The aliases in an aliases(5) file, the line of each, and the mistakes. A missing file is empty."""
+    entries: dict[int, str] = {}
+    with contextlib.suppress(FileNotFoundError):
+        for number, line in enumerate(file.read_text("utf-8-sig", "replace").split("\n"), 1):
+            line = re.sub(r"(^|\s)#.*", "", line)
+            if entries and line[:1].isspace() and not re.match(r"\s+[^\s:,\"]+\s*:\s", line):
+                entries[next(reversed(entries))] += f",{line}"
+            elif line.strip():
+                entries[number] = line
+    aliases: dict[str, tuple[str, ...]] = {}
+    lines: dict[str, int] = {}
+    mistakes = []
+    for number, entry in entries.items():
+        written, colon, targets = entry.replace("\t", " ").partition(":")
+        try:
+            if not colon:
+                raise ValueError("has no colon after the name")
+            if (name := as_alias_name(written.strip().strip('"'))) in aliases:
+                raise ValueError(f"is on line {lines[name]} already")
+            # If its targets cannot be read, the name's mail must fail, and not fall to "*".
+            aliases[name], lines[name] = (targets.strip(),), number
+            aliases[name] = as_alias_targets(targets)
+        except ValueError as error:
+            mistakes.append(f"{file} line {number}: {written.strip()[:100]!r} {error}")
+    return aliases, lines, mistakes
 
 
-def envelope_sender(sender: str, settings: Settings, relay: RelaySettings) -> str:
-    check_sender(sender := relay.rewrite_from or public_sender(sender, settings))
-    return "" if sender == NULL_SENDER else parse_address(sender)
+class Router:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._queue = settings, settings.queue
+        self.aliases = dict(settings.aliases)
+        self.route = functools.lru_cache(256)(self._route)
+        self.mailboxes = functools.lru_cache(256)(self._mailboxes)
+        self._stamp: object = ()
+
+    def refresh(self) -> None:
+        """Read aliases_file if it has changed. While it cannot be read, its last aliases stand."""
+        if (file := self._queue.aliases_file) and (stamp := file_stamp(file)) != self._stamp:
+            self._stamp = stamp
+            try:
+                found, _, mistakes = read_aliases(file)
+                self.aliases = found | dict(self.settings.aliases)
+            except OSError as error:
+                mistakes = [f"cannot read {file}: {describe(error)}"]
+            self.mailboxes.cache_clear()
+            for mistake in mistakes[:10]:
+                log("error", doing="reading queue.aliases_file", error=mistake)
+
+    # Senders
+
+    def public_sender(self, sender: str) -> str:
+        if sender != NULL_SENDER and self._queue.default_from and local_name(sender) is not None:
+            return self._queue.default_from
+        return sender
+
+    def _route(self, sender: str) -> str | None:
+        """The most specific route that names the sender, or None if no relay serves it."""
+        address = self.public_sender(sender).lower()
+        return next((each for each in (address, domain_of(address), ANY_SENDER) if each in self.settings.routes), None)
+
+    def required_route(self, sender: str) -> str:
+        if not (route := self.route(sender)):
+            raise BadMail(f"no relay serves the sender {sender or '(none)'}; add it to a relay's `senders`, then retry")
+        return route
+
+    def envelope_sender(self, sender: str, rewrite_from: str | None) -> str:
+        sender = rewrite_from or self.public_sender(sender)
+        if sender != NULL_SENDER and "@" not in sender:
+            problem = f"the sender {sender} has no domain" if sender else "the mail has no sender"
+            raise BadMail(f"{problem}; set queue.default_from, then retry")
+        return "" if sender == NULL_SENDER else parse_address(sender)
+
+    # Recipients
+
+    def is_plain(self, recipient: str) -> bool:
+        """Whether mail for this address simply goes there."""
+        return local_name(recipient) is None and not (self.aliases and self._alias_name(recipient, wildcard=False))
+
+    def problem_with(self, recipient: str, mailbox: str) -> str | None:
+        """Why a row's mail cannot go, or "" if it can, or None if the row no longer says where its aliases lead."""
+        try:
+            if (names := parse_recipients([recipient])) != [recipient]:
+                return None if names else "to_address is empty"
+        except BadMail as error:
+            return str(error)
+        found = self.mailboxes(recipient)
+        return found.get(mailbox or recipient) if mailbox or len(found) == 1 else None
+
+    def _alias_name(self, address: str, *, wildcard: bool) -> str | None:
+        name = local_name(address)
+        names = (address.lower(), name, "@" in address and domain_of(address), name and wildcard and "*")
+        return next((each for each in names if isinstance(each, str) and each in self.aliases), None)
+
+    def _mailboxes(self, recipient: str) -> dict[str, str]:
+        """Where a recipient's mail goes, once each, with the reason for any that cannot take it."""
+        found = dict(self._expand(recipient, (), set()))
+        return {mailbox: found[mailbox] for mailbox in unique(found)}
+
+    def _expand(self, address: str, path: tuple[str, ...], done: set[str]) -> Iterator[tuple[str, str]]:
+        if path and address != DISCARD and (address.startswith(("/", "|", ":")) or not _is_standard(address)):
+            yield address, f"the alias {path[-1]} leads to {address!r}, and only addresses can take mail"
+            return
+        is_final = bool(path) and ("@" in address or address == DISCARD)  # Unless an alias names it outright.
+        name = self._alias_name(address, wildcard=not is_final and "*" not in path)
+        if name is None or (is_final and name in path and (name == path[-1] or name.startswith("@"))):
+            is_known = is_final or local_name(address) is None or self._queue.redirect_to
+            advice = f'give "{local_name(address)}" or "*" an address under [aliases], then retry'
+            yield address, "" if is_known else f"{address} is a local name; {advice}"
+        elif name in path or len(path) > MAX_NESTING:
+            # `root: root, ops@example.com` asks for a local copy as well, and there are no local mailboxes.
+            if name != path[-1] or len(set(self.aliases[name])) == 1:
+                yield address, f"the aliases form a loop: {' -> '.join([*path, name])}"
+        elif name not in done:
+            done.add(name)
+            for target in self.aliases[name]:
+                yield from self._expand(target, (*path, name), done)
+
+    def inbox_for(self, mailbox: str) -> str | None:
+        """Where the redirect sends this mailbox's mail, if it does."""
+        inbox = self._queue.redirect_to
+        if inbox and address_key(mailbox) != address_key(inbox) and is_among(mailbox, self._queue.redirect_except):
+            return None
+        return inbox
+
+    # The header
+
+    def rewrite_head(self, job: Job, rewrite_from: str | None) -> bytes:
+        """Apply default_from, rewrite_from, the aliases and the redirect to the fields that they concern."""
+        if not (rewrite_from or self._queue.default_from or self.aliases or job.inbox):
+            return job.head
+        fields, reply_to = fields_of(job.head), ""
+        aliased = functools.partial(self._aliased, {local_name(row.name) for row in job.rows.values()})
+        for index, (name, whole) in enumerate(fields):
+            if name in (b"from", b"sender"):
+                value, lost = self._with_new_author(value_of(whole), rewrite_from)
+                reply_to = lost if name == b"from" else reply_to
+            elif name in (b"to", b"cc") and self.aliases:
+                value = edit_mailboxes(value_of(whole), aliased)
+            else:
+                continue
+            if value != value_of(whole):
+                fields[index] = make_field(whole[: len(name)].decode(), value)
+        if reply_to and not first_value(fields, b"reply-to"):
+            fields = set_field(fields, "Reply-To", reply_to)
+        if job.inbox:
+            real = [row.mailbox for row in job.rows.values()]
+            more = f" (and {len(real) - MAX_NAMED_ORIGINALS} more)" * (len(real) > MAX_NAMED_ORIGINALS)
+            fields.insert(1, make_field("X-Original-To", ", ".join(real[:MAX_NAMED_ORIGINALS]) + more))
+        return join_head(fields)
+
+    def _aliased(self, recipients: set[str | None], mailbox: Mailbox) -> str | None:
+        # "*" is not for every stray word in To, such as the Doe of: Doe, Jo <jo@example.com>
+        if not self._alias_name(mailbox.address, wildcard=local_name(mailbox.address) in recipients):
+            return None
+        found = [each for each, problem in self.mailboxes(mailbox.address).items() if "@" in each and not problem]
+        if mailbox.address in found:
+            return None
+        return ", ".join(format_mailbox(Mailbox(mailbox.name * (len(found) == 1), each)) for each in found)
+
+    def _with_new_author(self, value: str, rewrite_from: str | None) -> tuple[str, str]:
+        """A From or Sender value as it should leave, and where replies should go if it has lost an outside address."""
+        found = mailboxes(value)
+        with contextlib.suppress(BadMail):
+            found = [parse_author(value)] if sum("@" in mailbox.address for mailbox in found) == 1 else found
+        name, address = found[0] if found else ("", "")
+        new = rewrite_from or self.public_sender(address)
+        if new.lower() == address.lower():
+            return value, ""
+        reachable = [format_mailbox(mailbox) for mailbox in found if local_name(mailbox.address) is None]
+        return format_mailbox(Mailbox(name, new)), ", ".join(reachable)
 
 
-def alias_of(address: str, settings: Settings) -> str | None:
-    name = local_name(address)
-    return settings.aliases.get(name) or settings.aliases.get("*") if name else None
-
-
-def envelope_recipient(recipient: str, settings: Settings) -> str:
-    address = parse_address(recipient)
-    if (name := local_name(address)) is None:
-        return address
-    if alias := alias_of(address, settings):
-        return alias
-    raise BadMail(f'{address} is a local name; give "{name}" or "*" an address under [aliases], then retry')
-
-
-def _with_new_author(value: str, settings: Settings, relay: RelaySettings) -> tuple[str, str]:
-    """A From or Sender value as it should leave, and whom replies should go to if it has lost an outside address."""
-    found = mailboxes(value)
-    with contextlib.suppress(BadMail):
-        found = [parse_author(value)] if sum("@" in mailbox.address for mailbox in found) == 1 else found
-    name, address = found[0] if found else ("", "")
-    new = relay.rewrite_from or public_sender(address, settings)
-    if new.lower() == address.lower():
-        return value, ""
-    reachable = [format_mailbox(mailbox) for mailbox in found if local_name(mailbox.address) is None]
-    return format_mailbox(Mailbox(name, new)), ", ".join(reachable)
-
-
-def rewrite_head(head: bytes, recipients: Iterable[str], settings: Settings, relay: RelaySettings) -> bytes:
-    """Apply default_from, rewrite_from and the aliases to the header fields that they concern."""
-    if not (relay.rewrite_from or settings.queue.default_from or settings.aliases):
-        return head
-    # "*" is not for every stray word in To, such as the Doe of: Doe, Jo <jo@example.com>
-    local_names = {*settings.aliases, *map(local_name, recipients)}
-
-    def aliased(mailbox: Mailbox) -> str | None:
-        alias = alias_of(mailbox.address, settings) if local_name(mailbox.address) in local_names else None
-        return alias and format_mailbox(Mailbox(mailbox.name, alias))
-
-    fields, reply_to = fields_of(head), ""
-    for index, (name, whole) in enumerate(fields):
-        if name in (b"from", b"sender"):
-            value, lost = _with_new_author(value_of(whole), settings, relay)
-            reply_to = lost if name == b"from" else reply_to
-        elif name in (b"to", b"cc") and settings.aliases:
-            value = edit_mailboxes(value_of(whole), aliased)
-        else:
-            continue
-        if value != value_of(whole):
-            fields[index] = make_field(whole[: len(name)].decode(), value)
-    if reply_to and not first_value(fields, b"reply-to"):
-        fields = set_field(fields, "Reply-To", reply_to)
-    return join_head(fields)
-
-
-def ascii_head(head: bytes) -> bytes:
-    """For a relay without SMTPUTF8 (RFC 6531 3.2)."""
-    return join_head(repair_field(field, ascii_only=True) for field in fields_of(head))
-
-
-def seven_bit_message(head: bytes, body: bytes) -> Iterator[Bytes]:
-    """For a relay without 8BITMIME (RFC 6152 3)."""
-    if is_fit(body, 0, len(body), seven_bit=True):  # Its repair at acceptance has encoded the 8-bit parts.
-        yield from (head, body)
-        return
-    fields, pieces = Recoder(body, seven_bit=True).message(fields_of(head), 0)
-    yield join_head(fields)
-    yield from pieces
+def is_among(address: str, patterns: Sequence[str]) -> bool:
+    return address.lower() in patterns or domain_of(address) in patterns
 
 
 # ======================================================================================================================
-# REPORTS: the mail that tells someone of a failure.
+# POLICY: what a reply means, and how an attempt or the passing of time changes a row. No I/O, and no clock.
 # ======================================================================================================================
 
-
-def _report_addresses(sender: str, settings: Settings) -> tuple[str, str]:
-    """Who sends and who gets the report on a mail from this sender."""
-    try:
-        sender = parse_author(sender).address
-    except BadMail:
-        sender = ""
-    public, to = public_sender(sender, settings), settings.queue.bounce_to or ""
-    if to == "sender":
-        to = alias_of(sender, settings) or public
-    # Providers take only senders that they know, and mail that is bound to an account stays with that account.
-    bound = route_of(sender, settings) not in (None, ANY_SENDER)
-    authors = [public if bound else settings.queue.default_from or "", public]
-    return next((author for author in authors if "@" in author and route_of(author, settings)), to), to
-
-
-def _delivery_status(recipient: str, outcome: Outcome, remote: str) -> str:
-    status = re.match(r"\d{3} ([45]\.\d{1,3}\.\d{1,3})\b", outcome.text)
-    general = "5.0.0" if outcome.verdict is Verdict.PERMANENT else "4.4.7"
-    lines = f"\nFinal-Recipient: rfc822; {_ascii_line(recipient)}\nAction: failed\n"
-    lines += f"Status: {status[1] if status else general}\n"
-    lines += f"Remote-MTA: dns; {remote}\n" if outcome.code and remote else ""
-    return lines + f"Diagnostic-Code: {'smtp' if outcome.code else 'X-mailqueued'}; {_ascii_line(outcome.text)}\n"
-
-
-def _ascii_line(text: str) -> str:
-    return printable(text[:800]).encode("ascii", "backslashreplace").decode()[:800]
-
-
-def failure_report(
-    sender: str, head: bytes, failures: Mapping[str, Outcome], remote: str, settings: Settings, now: float
-) -> Mail | None:
-    """The RFC 3464 report on a mail's failed recipients, or None where there must be none."""
-    author, to = _report_addresses(sender, settings)
-    if "@" not in to or sender == NULL_SENDER or re.search(rb"(?im)^content-type:\s*multipart/report", head):
-        return None
-    host, boundary = host_name(), os.urandom(16).hex()
-    summary = "".join(f"{_ascii_line(address)}\n    {_ascii_line(str(why))}\n" for address, why in failures.items())
-    statuses = "".join(_delivery_status(address, why, remote) for address, why in failures.items())
-    text = (
-        f"From: Mail queue <{author}>\nTo: {to}\nSubject: Undelivered mail\nAuto-Submitted: auto-replied\n"
-        f'MIME-Version: 1.0\nContent-Type: multipart/report; report-type=delivery-status;\n boundary="{boundary}"\n\n'
-        f"--{boundary}\nContent-Type: text/plain; charset=us-ascii\n\n"
-        f"mailqueued on {host} has given up on a message for:\n\n{summary}\n"
-        f"--{boundary}\nContent-Type: message/delivery-status\n\nReporting-MTA: dns; {host}\n{statuses}\n"
-        f"--{boundary}\nContent-Type: text/rfc822-headers\n\n"
-    )
-    raw = text.encode() + ascii_head(head) + f"\n--{boundary}--\n".encode()
-    mail = prepare(raw, author, [to], trace=f"by {host} (mailqueued)", host=host, now=now)
-    return mail._replace(is_report=True)
-
-
-# ======================================================================================================================
-# RETRY POLICY: what a reply means, and when a row is tried again. No I/O, and no clock.
-# ======================================================================================================================
-
-GIVE_UP_AFTER = 5 * 86400  # For mail that a relay keeps asking us to hold back (RFC 5321 4.5.4.1).
-MAX_TRANSACTION_RECIPIENTS = 50  # Amazon SES takes no more, and says so only after the dot.
-SUSPECT_CRASHES = 2  # Mail in flight in this many crashes is tried alone,
-GUILTY_CRASHES = 5  # and held at this many. Only crashes that it was alone in count beyond the first limit.
+DEFAULT_RETRY_DELAY, DEFAULT_KEEP_FAILED = 5 * HOUR, 7 * DAY
+EXTRA_OFFERS = (60, 300, 900, HOUR)  # Waits between the default tries. The last one repeats.
+GIVE_UP_AFTER = 5 * DAY  # For mail whose refusals spend no try (RFC 5321 4.5.4.1).
+RECENT_FAILURE = 60  # Seconds in which a run can still undo a failure. Later, someone may have acted on it.
+NEVER = 1e18
 SETUP_STEPS = (Step.DNS, Step.CONNECT, Step.GREETING, Step.EHLO, Step.TLS, Step.TOKEN, Step.LOGIN)
 
-# Replies that are about the account and not about the mail, whatever their code says.
-QUOTA_REPLIES = (
+# What can move a row, and from which states. The comments give the states that it can lead to.
+MOVES = {
+    "placing": (State.QUEUED,),  # queued, scheduled, failed, held; and a claim makes it `sending`
+    "attempt": (State.QUEUED, State.SENDING, State.HELD),  # gone, queued, deferred, failed, uncertain, held
+    "time": (State.QUEUED, State.SCHEDULED, State.DEFERRED, State.FAILED),  # queued, failed, gone
+    "evidence": (State.QUEUED, State.DEFERRED, State.FAILED),  # queued: a run, or the end of an outage
+    "retry": (State.QUEUED, State.DEFERRED, State.FAILED),  # queued
+    "hold": (State.QUEUED, State.SENDING, State.DEFERRED, State.FAILED, State.SCHEDULED),  # held
+    "release": (State.HELD, State.UNCERTAIN, State.SCHEDULED),  # queued, sending, scheduled
+    "delete": tuple(State),  # gone
+}
+
+# Hints that a reply is about the account, whatever its code says. They spare a try; only a run stops other mail.
+QUOTA_HINTS = (
     r"^\d+ 5\.4\.5\b",  # Gmail: the user's daily quota
-    r"SMTP relay limit",  # Google Workspace: the customer's quota
+    r"SMTP relay (sending )?limit",  # Google Workspace: the customer's quota
     r"SubmissionQuotaExceeded",  # Microsoft 365: recipients a day
-    r"^\d+ 5\.7\.23[36]\b",  # Microsoft 365: the tenant's caps
+    r"^\d+ 5\.7\.23[236]\b",  # Microsoft 365: the tenant's caps
     r"^550 5\.2\.25[1-5]\b",  # Microsoft 365: throttled for repeated errors. 554 5.2.252 is one refused sender.
     r"^\d+ 5\.2\.2\b.*STOREDRV",  # Microsoft 365: the sender's own mailbox is full
     r"Maximum credits",  # SendGrid
     r"on probation",  # Mailgun
 )
-ACCOUNT_REPLIES = (
-    r"^\d+ 5\.7\.(30|57)\b",  # Microsoft 365: password login is off; not logged in
+ACCOUNT_HINTS = (
+    *QUOTA_HINTS,
+    r"^(421|432|530)\b|^5.*\b(authentication (is )?required|must authenticate)",
+    r"^\d+ 5\.7\.(30|57)\b|OutboundSpamException",  # Microsoft 365: password login is off; not logged in; blocked
     r"^\d+ 5\.1\.8\b(?!.*(Sender address rejected|domain))",  # Microsoft 365: blocked. Elsewhere, one bad sender.
-    r"credentials for relay|Mail relay denied",  # Google Workspace: the relay service does not know this host
+    r"credentials for relay|Mail relay denied",  # Google Workspace: it does not know this host or sender
     r"Unauthenticated Senders",  # SendGrid
-    r"ses:SendRawEmail",  # Amazon SES: the IAM policy
+    r"ses:SendRawEmail|Sending paused",  # Amazon SES: the IAM policy; the account
 )
-_is_quota = re.compile("|".join(QUOTA_REPLIES), re.IGNORECASE).search
-_is_account = re.compile("|".join(ACCOUNT_REPLIES), re.IGNORECASE).search
-_asks_for_login = re.compile(r"^5.*\b(authentication (is )?required|must authenticate)", re.IGNORECASE).search
+# Hints that a reply is about one mailbox or one mail's size, and so says nothing of the relay.
+MAILBOX_HINTS = (
+    r"^\d+ (\d\.1\.(1|2|3|6|10)|5\.2\.1|\d\.2\.2(?!.*STOREDRV)|5\.2\.3|5\.3\.4)\b",
+    r"gr[ae]y-?list|user unknown|unknown (user|recipient)|no such (user|recipient|mailbox)|mailbox (is )?full",
+)
+_is_about_quota, _is_about_account, _is_about_mailbox = (
+    re.compile("|".join(hints), re.IGNORECASE).search for hints in (QUOTA_HINTS, ACCOUNT_HINTS, MAILBOX_HINTS)
+)
 _too_many_recipients = re.compile(r"^\d+ \d\.5\.3\b|too many recipients|^[45]52\b(?! \d\.[23]\.)", re.IGNORECASE).search
-_connection_spent = re.compile(r"^(421|530)\b|too many (messages|mails)|per (connection|session)", re.IGNORECASE).search
+_STATUS = re.compile(r"\d{3} ([45]\.\d{1,3}\.\d{1,3})\b")
 
 
-def without_reply(step: Step) -> Verdict:
-    return Verdict.OUTAGE if step in SETUP_STEPS else Verdict.UNCERTAIN if step is Step.DOT else Verdict.DISCONNECTED
+class Backoff(NamedTuple):
+    first: float
+    longest: float
+
+    def delay(self, failures: int) -> float:
+        """The wait after so many failures in a row."""
+        return min(self.first * 2.0 ** min(failures - 1, 30), self.longest)
 
 
-def judge(
-    reply: Reply, step: Step, *, some_accepted: bool = False, reused: bool = False, admitted: bool = False
-) -> Outcome:
-    """What a reply means, if it is not the one that the step hoped for. The first match wins.
+OUTAGE_BACKOFF = Backoff(1, 30)
+LOGIN_BACKOFF = Backoff(15, 900)  # Providers lock an account that keeps failing to log in.
+REFUSAL_BACKOFF = Backoff(1, 900)
 
-    `admitted` says that the relay has taken our login or a recipient, so that talk of logging in is about this mail.
-    """
+
+def without_reply(step: Step, why: str) -> Outcome:
+    if step in SETUP_STEPS or step is Step.DOT:
+        return Outcome(Verdict.UNCERTAIN if step is Step.DOT else Verdict.OUTAGE, why, step)
+    return Outcome(Verdict.DISCONNECTED, why, step, symptom="hang-up")
+
+
+def judge(reply: Reply, step: Step, *, some_accepted: bool = False) -> Outcome:
+    """What a reply means for the recipient or mail that drew it, if it is not the one that the step hoped for."""
     # An address that the relay echoes must not pass for its wording, nor a status code on each line interrupt it.
     lines = [reply.lines[0], *(re.sub(r"^\d\.\d+\.\d+ ", "", line) for line in reply.lines[1:])]
     text = " ".join(word for word in " ".join([str(reply.code), *lines]).split() if "@" not in word)
-    if reply.code < 400:
-        verdict = without_reply(step) if step in (*SETUP_STEPS, Step.DOT) else Verdict.TEMPORARY
-    elif _is_quota(text):
+    if step in SETUP_STEPS:
+        return Outcome(Verdict.SLOW_DOWN if _is_about_quota(text) else Verdict.OUTAGE, str(reply), step, reply.code)
+    if reply.code < 400 and step is Step.DOT:
+        return Outcome(Verdict.UNCERTAIN, str(reply), step, reply.code)
+    if _is_about_account(text) or (reply.code == 454 and step is not Step.RCPT):
         verdict = Verdict.SLOW_DOWN
-    elif step in SETUP_STEPS:
-        verdict = Verdict.OUTAGE
-    elif step is Step.MAIL and reused and _connection_spent(text):
-        verdict = Verdict.DISCONNECTED
-    elif step is not Step.DOT and (reply.code == 530 or (_asks_for_login(text) and not admitted)):
-        verdict = Verdict.OUTAGE
-    elif reply.code in (421, 432) or (reply.code == 454 and step is not Step.RCPT) or _is_account(text):
-        verdict = Verdict.SLOW_DOWN
-    elif step is Step.RCPT and some_accepted and _too_many_recipients(text):
-        verdict = Verdict.UNTRIED
+    elif some_accepted and _too_many_recipients(text):
+        return UNTRIED
     else:
         verdict = Verdict.TEMPORARY if reply.code < 500 else Verdict.PERMANENT
-    return Outcome(verdict, str(reply), step, reply.code)
+    symptom = f"{step} {reply.code} {status_of(text)}" * (verdict is Verdict.SLOW_DOWN or not _is_about_mailbox(text))
+    return Outcome(verdict, str(reply), step, reply.code, symptom)
+
+
+def status_of(reply: str) -> str:
+    """The enhanced status code, if the reply has one."""
+    return match[1] if (match := _STATUS.match(reply)) else ""
 
 
 def is_crowded(outcome: Outcome) -> bool:
@@ -1622,151 +2059,159 @@ def is_crowded(outcome: Outcome) -> bool:
     return outcome.code == 432 or bool(outcome.code and re.search("(?i)too many|concurrent", outcome.text))
 
 
-def retry_delay(tries: int, queue: QueueSettings) -> float:
-    return queue.retry_delay[max(min(tries, len(queue.retry_delay)), 1) - 1]
+def is_connection_spent(outcome: Outcome) -> bool:
+    """Whether a reply to MAIL on a used connection may only mean that it is time for a new one."""
+    return bool(re.search(r"(?i)^(421|530)\b|too many (messages|mails)|per (connection|session)", outcome.text))
 
 
-def next_state(verdict: Verdict, tries: int, waited: float, resent: bool, queue: QueueSettings) -> tuple[State, int]:
-    """A row's state and retry_count after an attempt that did not send it."""
-    if verdict is Verdict.UNCERTAIN:
-        return (State.QUEUED if queue.on_uncertain == "resend" and not resent else State.UNCERTAIN), tries
-    if verdict is Verdict.UNTRIED or (verdict is Verdict.SLOW_DOWN and waited < GIVE_UP_AFTER):
-        return State.QUEUED, tries
-    if verdict in (Verdict.PERMANENT, Verdict.SLOW_DOWN) or tries + 1 >= queue.tries:
-        return State.FAILED, queue.tries
-    return State.DEFERRED, tries + 1
+def symptom_mark(relay: str, symptom: str) -> str:
+    """How a row remembers that this relay has refused it in this way."""
+    return f"{zlib.crc32(f'{relay} {symptom}'.encode()):08x} " if symptom else ""
+
+
+class Entry(NamedTuple):
+    """A row, as the policy sees it. It may change the fields from `state` to `report_due`. See `Row`."""
+
+    id: int
+    state: str
+    retry_count: int
+    last_try_time: float | None
+    error: str
+    lane: str | None
+    due: float | None
+    backoffs: int
+    attempts: int
+    outage: bool
+    resent: bool
+    crashes: int
+    symptoms: str
+    relay: str
+    report_due: float | None
+    since: float  # When it was accepted, fell due as scheduled, or was last reset.
+    send_after: float
+    report_id: int | None
+    mail_id: int | None
+    priority: str
+    sender: str
+    recipient: str
+    mailbox: str
+    subject: str
+    message_id: str
+
+    def fields(self) -> dict[str, object]:
+        return log_fields(self.id, self.sender, self.recipient[:MAX_LINE], self.message_id, self.mailbox)
+
+    def requeued(self) -> Entry:
+        return self._replace(state=State.QUEUED, lane=None, due=None, outage=False, report_due=None)
+
+
+def _has_extra_offers(queue: QueueSettings) -> bool:
+    return queue.retry_delay is None and queue.max_tries is None
+
+
+def _next_try(row: Entry, queue: QueueSettings) -> float:
+    delays = queue.retry_delay or (DEFAULT_RETRY_DELAY,)
+    return (row.last_try_time or 0) + delays[max(min(row.retry_count, len(delays)), 1) - 1]
+
+
+def _deferred(row: Entry, offered: float, queue: QueueSettings) -> Entry:
+    due = _next_try(row, queue)
+    if _has_extra_offers(queue) and not row.outage:  # The end of an outage brings its mail back by itself.
+        due = min(due, offered + EXTRA_OFFERS[max(min(row.backoffs, len(EXTRA_OFFERS)), 1) - 1])
+    return row._replace(state=State.DEFERRED, due=due)
+
+
+def _purge_time(row: Entry, queue: QueueSettings) -> float:
+    if queue.keep_failed is None:
+        return NEVER if row.outage else (row.last_try_time or 0) + DEFAULT_KEEP_FAILED
+    return (row.last_try_time or 0) + queue.keep_failed
+
+
+def _failed(row: Entry, now: float, queue: QueueSettings, report_delay: float = 0) -> Entry:
+    """Mail that an outage failed may yet be revived, so its report waits for the purge."""
+    row = row._replace(state=State.FAILED, retry_count=queue.tries, last_try_time=now)
+    report_due = now + report_delay if queue.bounce_to and not row.outage else None
+    return row._replace(due=_purge_time(row, queue), report_due=report_due)
+
+
+def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: float, queue: QueueSettings) -> Entry:
+    """A row that was not sent. `failover` is the lane of the next relay that could take it, or "" if there is none."""
+    verdict, is_held = outcome.verdict, row.state == State.HELD
+    if verdict is Verdict.UNTRIED or (is_held and verdict is not Verdict.UNCERTAIN):
+        return row._replace(state=State.HELD if is_held else State.QUEUED)
+    is_overdue = row.backoffs > 0 and now - row.since > GIVE_UP_AFTER
+    mark = symptom_mark(relay, outcome.symptom)
+    could_begin_run = mark not in row.symptoms
+    row = row._replace(error=str(outcome), relay=relay, outage=verdict is Verdict.OUTAGE, crashes=0, due=None)
+    if verdict is not Verdict.OUTAGE:
+        symptoms = (row.symptoms.replace(mark, "") + mark)[-90:]
+        row = row._replace(attempts=row.attempts + bool(outcome.step), backoffs=row.backoffs + 1, symptoms=symptoms)
+    # On a deferred row, last_try_time says when its next counted try is, so only such a try changes it.
+    stamped = row._replace(last_try_time=now)
+    match verdict:
+        case Verdict.UNSAFE:
+            return row._replace(state=State.HELD)
+        case Verdict.UNCERTAIN if queue.on_uncertain == "resend" and not (row.resent or is_held):
+            return stamped._replace(resent=True).requeued()
+        case Verdict.UNCERTAIN:
+            return stamped._replace(state=State.UNCERTAIN, resent=True)
+        case Verdict.STRANDED if not is_overdue:
+            return (row if row.retry_count else stamped)._replace(state=State.QUEUED)
+        case Verdict.SLOW_DOWN if not is_overdue:
+            due = now + REFUSAL_BACKOFF.delay(row.backoffs)
+            return (row if row.retry_count else stamped)._replace(state=State.QUEUED, lane=failover, due=due)
+        case Verdict.TEMPORARY | Verdict.OUTAGE:
+            if _has_extra_offers(queue) and row.retry_count and now < _next_try(row, queue):
+                return _deferred(row, now, queue)
+            if row.retry_count + 1 < queue.tries:
+                return _deferred(stamped._replace(retry_count=row.retry_count + 1), now, queue)
+    return _failed(row, now, queue, RECENT_FAILURE * could_begin_run)
+
+
+def after_wait(row: Entry, now: float, queue: QueueSettings) -> Entry | None:
+    """A row whose `due` has come, or is 0 because it must be worked out anew. None purges it."""
+    tried = row.last_try_time
+    if row.state == State.FAILED:
+        row = row._replace(last_try_time=min(tried or now, now))
+        if (due := _purge_time(row, queue)) > now:
+            return row._replace(due=due)
+        is_unreported = row.report_due is not None or (row.outage and queue.bounce_to and row.report_id is None)
+        return row._replace(report_due=now, due=now + 1) if is_unreported else None
+    if row.state == State.SCHEDULED and row.send_after > now:
+        return row._replace(due=row.send_after)
+    if row.state == State.DEFERRED:
+        if not row.due and tried and tried <= now and ((later := _deferred(row, tried, queue)).due or 0) > now:
+            return later
+        if row.retry_count >= queue.tries:  # max_tries has been lowered, or the row came from elsewhere.
+            return _failed(row._replace(error=row.error or "no tries left"), now, queue)
+    return row._replace(last_try_time=tried and min(tried, now)).requeued()
+
+
+def after_run(row: Entry, mark: str, now: float) -> Entry | None:
+    """A row whose refusal has turned out to be the relay's fault, or None if it has moved on since."""
+    is_old_failure = row.state == State.FAILED and now - (row.last_try_time or 0) > RECENT_FAILURE
+    if mark not in row.symptoms or row.outage or is_old_failure:
+        return None
+    return row._replace(retry_count=max(row.retry_count - 1, 0) * (row.state == State.DEFERRED)).requeued()
 
 
 # ======================================================================================================================
-# RELAY HEALTH: when a relay is used, probed or left alone, and how much it may be given. No I/O, and no clock.
-# ======================================================================================================================
-
-
-class Backoff(NamedTuple):
-    first: float
-    longest: float
-
-    def after(self, previous: float) -> float:
-        return min(max(previous * 2, self.first), self.longest)
-
-
-OUTAGE_BACKOFF = Backoff(1, 30)
-LOGIN_BACKOFF = Backoff(15, 900)  # Providers lock an account that keeps failing to log in.
-PAUSE_BACKOFF = Backoff(1, 900)
-IDLE_PROBE_INTERVAL = 900
-FEWER_CONNECTIONS_FOR = 60
-UNCERTAIN_RUN_LIMIT = 3
-
-
-class RelayHealth:
-    def __init__(self, settings: RelaySettings) -> None:
-        self.settings = settings
-        self.up = False  # A connection has succeeded since the start and since the last outage.
-        self.outage: Outcome | None = None
-        self.awaits_probe = False  # An operator has asked for one, and its result is not in yet.
-        self.last_error = ""
-        self.probe_at = 0.0
-        self.paused_until = 0.0
-        self.pause_delay = 0.0  # Above zero, the relay gets one mail at a time until it takes one.
-        self.crowded_at = -math.inf  # When it last refused one connection more.
-        self.reserved = 0  # Recipients in flight, or about to be.
-        self._outage_delay = 0.0
-        self._up_since = 0.0
-        self._uncertain_run = 0
-        self._ceiling = 0
-        self._recent: deque[float] = deque()  # When each recipient in the rate's window was finished.
-
-    def is_open(self, now: float) -> bool:
-        return not self.outage and now >= self.paused_until
-
-    def is_slowed(self, now: float) -> bool:
-        """For operators. It lasts through the tries between pauses, and ends when there is no more mail to try."""
-        return bool(self.pause_delay and (self.reserved or now < self.paused_until + 5))
-
-    def connections(self, now: float) -> int:
-        return self._ceiling if now < self.crowded_at + FEWER_CONNECTIONS_FOR else self.settings.connections
-
-    def stuck(self) -> int:
-        """How many of the reserved recipients are on connections that have gone silent."""
-        return 0
-
-    def room(self, now: float) -> int:
-        """How many recipients the next transaction may have."""
-        if self.pause_delay and self.reserved > (self.stuck() if self._uncertain_run < UNCERTAIN_RUN_LIMIT else 0):
-            return 0
-        if not (rate := self.settings.rate):
-            return MAX_TRANSACTION_RECIPIENTS
-        while self._recent and self._recent[0] <= now - rate.seconds:
-            self._recent.popleft()
-        return min(MAX_TRANSACTION_RECIPIENTS, rate.limit - len(self._recent) - self.reserved)
-
-    def spend(self, recipients: int, now: float) -> None:
-        if self.settings.rate:
-            self._recent.extend([now] * recipients)
-
-    def connected(self, now: float) -> None:
-        if not self.up:
-            self._up_since = now
-        self.up, self.outage, self.awaits_probe, self.probe_at = True, None, False, now + IDLE_PROBE_INTERVAL
-
-    def use_fewer(self, connections: int, now: float) -> None:
-        self._ceiling, self.crowded_at = connections, now
-
-    def go_down(self, outcome: Outcome, began: float) -> None:
-        """The delay runs from when the attempt began, so that a stalled one does not put off the next."""
-        if self.up and began - self._up_since > OUTAGE_BACKOFF.longest:
-            self._outage_delay = 0
-        backoff = LOGIN_BACKOFF if outcome.step is Step.LOGIN and outcome.code >= 500 else OUTAGE_BACKOFF
-        self._outage_delay = backoff.after(self._outage_delay)
-        self.up, self.outage, self.awaits_probe, self.last_error = False, outcome, False, str(outcome)
-        self.probe_at, self.crowded_at = began + self._outage_delay, -math.inf
-
-    def pause(self, outcome: Outcome, now: float) -> None:
-        self.outage, self.awaits_probe, self.last_error = None, False, str(outcome)
-        if now >= self.paused_until:  # Connections that hear the same news do not each double the pause.
-            self.pause_delay = PAUSE_BACKOFF.after(self.pause_delay)
-            self.paused_until = now + self.pause_delay
-        self.probe_at = now + IDLE_PROBE_INTERVAL if self.up else self.paused_until
-
-    def learn(self, outcomes: Iterable[Outcome], now: float) -> None:
-        """Take in the outcomes of one transaction."""
-        found = {outcome.verdict: outcome for outcome in outcomes}
-        if Verdict.OUTAGE in found:
-            if not self.outage:
-                self.go_down(found[Verdict.OUTAGE], now)
-        elif Verdict.SLOW_DOWN in found:
-            self.pause(found[Verdict.SLOW_DOWN], now)
-        elif Verdict.UNCERTAIN in found:
-            self._uncertain_run += 1
-            if self._uncertain_run >= UNCERTAIN_RUN_LIMIT:
-                self.pause(found[Verdict.UNCERTAIN], now)
-        elif Verdict.SENT in found and self.is_open(now):
-            self._uncertain_run = 0
-            self.pause_delay = self._outage_delay = 0
-            self.probe_at = now + IDLE_PROBE_INTERVAL
-
-    def try_now(self) -> None:
-        """An operator has asked for mail to be tried again."""
-        self.paused_until = 0
-        if self.outage:
-            self.probe_at, self.awaits_probe = 0, True
-
-
-# ======================================================================================================================
-# STORE SCHEMA: the tables, and the triggers that make outside SQL work. Only the store's sections use peewee.
+# SCHEMA: the tables, the triggers that make outside SQL safe, and the file: its lock, format, errors and upkeep.
 # ======================================================================================================================
 
 APPLICATION_ID = 0x6D716464  # "mqdd"
-SCHEMA_VERSION = 1
+FORMAT = 2
+PAGE_SIZE = 4096
+USUAL_WAL = 10_000 * PAGE_SIZE
+LONGEST_WAL = 4 * USUAL_WAL
 
 _DIALECT = APSWDatabase(None)  # Never opened: the models only write SQL.
-_UNIX_NOW = "(julianday('now') - 2440587.5) * 86400"
 
 
-def _column(kind: Any, default: str, *checks: str, **options: object) -> Any:
+def _column(kind: Any, default: str, *checks: str) -> Any:
     """A column whose default also replaces an explicit NULL, as some ORMs send."""
     clauses = [SQL(f"NOT NULL ON CONFLICT REPLACE DEFAULT ({default})"), *map(peewee.Check, checks)]
-    return kind(null=True, constraints=clauses, **options)
+    return kind(null=True, constraints=clauses)
 
 
 class _Model(peewee.Model):
@@ -1787,11 +2232,25 @@ class Row(_Model):
     last_try_time = peewee.TextField(null=True)
     created = _column(peewee.TextField, "datetime('now')")
     error = peewee.TextField(null=True)
+    priority = peewee.TextField(null=True)
+    send_after = peewee.TextField(null=True)
+    attempts = _column(peewee.IntegerField, "0")  # Offers to a relay, whether or not they spent a try.
+    # The daemon's own:
     mail_id = peewee.IntegerField(null=True)  # NULL until the intake has made the row into mail.
-    route = peewee.TextField(null=True)  # NULL until the intake has chosen one.
-    turn = _column(peewee.FloatField, _UNIX_NOW)  # The place in the queue.
+    mailbox = peewee.TextField(null=True)  # Where an alias leads.
+    lane = peewee.TextField(null=True)  # A `Lane`. NULL until the row is placed, and "" during its own back-off.
+    sender = peewee.TextField(null=True)  # from_address, as a bare address.
+    turn = peewee.IntegerField(null=True)  # Its place among the sender's mail in that lane.
+    due = peewee.FloatField(null=True)  # When `after_wait` is next asked about it.
+    backoffs = _column(peewee.IntegerField, "0")  # Refusals since it was last reset.
+    symptoms = peewee.TextField(null=True)  # See `symptom_mark`.
+    relay = peewee.TextField(null=True)  # That gave the last error.
+    report_due = peewee.FloatField(null=True)  # When the report on its failure is to be made,
+    report_id = peewee.IntegerField(null=True)  # and then that report's mail_id, or 0 if there was to be none.
+    inserted = _column(peewee.FloatField, "(julianday('now') - 2440587.5) * 86400")  # `created`, but exact.
     reset_time = peewee.TextField(null=True)
-    flight = _column(peewee.IntegerField, "0")  # In the daemon's hands. An operator may change `state` meanwhile.
+    moves = _column(peewee.IntegerField, "0")  # We insert -1 and raise it with each write: the triggers let those by.
+    flight = _column(peewee.IntegerField, "0")  # In the daemon's hands. An operator may hold it meanwhile.
     fenced = _column(peewee.IntegerField, "0")  # In no index, so that a fence writes only its row.
     crashes = _column(peewee.IntegerField, "0")
     outage = _column(peewee.IntegerField, "0")  # The last try was spent on an outage.
@@ -1800,6 +2259,26 @@ class Row(_Model):
 
     class Meta:
         table_name = "email_queue"
+
+
+class History(_Model):
+    """A row that has left the queue."""
+
+    id = peewee.IntegerField(primary_key=True)
+    time = peewee.TextField(index=True)
+    outcome = peewee.TextField()
+    from_address = peewee.TextField(null=True)
+    to_address = peewee.TextField(null=True)
+    delivered_to = peewee.TextField(null=True)
+    subject = peewee.TextField(null=True)
+    message_id = peewee.TextField(null=True)
+    relay = peewee.TextField(null=True)
+    reply = peewee.TextField(null=True)
+    attempts = peewee.IntegerField(null=True)
+    mail_id = peewee.IntegerField(null=True)
+
+    class Meta:
+        table_name = "email_history"
 
 
 class LongText(_Model):
@@ -1824,6 +2303,7 @@ class StoredMail(_Model):
     recipients = peewee.IntegerField()
     head = peewee.BlobField()
     body = peewee.BlobField()  # The first piece.
+    mailboxes = peewee.TextField(null=True)  # Those that have had a row, in JSON, so that no alias gives one a second.
 
     class Meta:
         table_name = "email_mail"
@@ -1837,6 +2317,16 @@ class Piece(_Model):
     class Meta:
         table_name = "email_piece"
         indexes = ((("mail_id", "start"), True),)
+
+
+class Kept(_Model):
+    """A stored mail that outlives its rows: for keep_sent, to lend its pages to the next, or as it is damaged."""
+
+    id = peewee.IntegerField(primary_key=True)
+    time = peewee.FloatField(index=True)
+
+    class Meta:
+        table_name = "email_kept"
 
 
 class Seen(_Model):
@@ -1863,6 +2353,18 @@ class Repeat(_Model):
         indexes = ((("digest", "time"), False),)
 
 
+class Offer(_Model):
+    """Recipients that count against a relay's rate."""
+
+    id = peewee.AutoField()
+    time = peewee.FloatField()
+    relay = peewee.TextField()
+    recipients = peewee.IntegerField()
+
+    class Meta:
+        table_name = "email_offer"
+
+
 class Note(_Model):
     """What the daemon and the commands tell each other, and what must outlast a restart."""
 
@@ -1874,70 +2376,157 @@ class Note(_Model):
         without_rowid = True
 
 
-Row.add_index(Row.state, Row.flight, Row.route, Row.turn, Row.created, name="email_queue_order")
-Row.add_index(
-    Row.state, Row.retry_count, Row.last_try_time, name="email_queue_tried", where=~Row.last_try_time.is_null()
-)
-# SQLite sees that `mail_id = ?` implies this spelling of the condition, and not peewee's.
-Row.add_index(Row.mail_id, name="email_queue_mail", where=SQL("mail_id IS NOT NULL"))
-Row.add_index(Row.route, name="email_queue_outage", where=Row.outage == 1)
-_MODELS = [Row, LongText, StoredMail, Piece, Seen, Repeat, Note]
+def _index(name: str, columns: str, where: str | None = None) -> None:
+    fields = [getattr(Row, column) for column in columns.split()]
+    Row.add_index(*fields, name=f"email_queue_{name}", where=SQL(where) if where else None)
 
-# These run in whichever program writes, daemon or no daemon, so they keep to what old SQLite versions know.
+
+_index("order", "state flight lane sender turn created send_after")
+_index("flow", "lane from_address subject attempts turn", "state = 'queued' AND flight = 0")
+_index("unplaced", "state flight lane", "state = 'queued' AND flight = 0 AND lane IS NULL")
+_index("mail", "mail_id", "mail_id IS NOT NULL")
+_index("due", "state due last_try_time", "due IS NOT NULL")
+_index("outage", "lane state created", "outage = 1")
+_index("report", "report_due", "report_due IS NOT NULL")
+_MODELS = [Row, History, LongText, StoredMail, Piece, Kept, Seen, Repeat, Offer, Note]
+
+
+def _refusals(rules: Mapping[str, str]) -> str:
+    cases = " ".join(f"WHEN {condition} THEN RAISE(ABORT, 'mailqueued: {why}')" for why, condition in rules.items())
+    return f"SELECT CASE {cases} END;"
+
+
+def _value_rules(is_new: str) -> dict[str, str]:
+    """`is_new` is the condition that a statement has given the column {0} a value."""
+    time = (
+        "nullif(new.{0}, '') IS NOT NULL AND NOT (new.{0} GLOB '[12][0-9][0-9][0-9]-*' AND datetime(new.{0}) NOTNULL)"
+    )
+    times = {name: f"{is_new} AND {time}".format(name) for name in ("last_try_time", "created", "send_after")}
+    return {
+        "only the daemon makes a row sending": "new.state = 'sending' AND NOT new.flight",
+        "priority must be high, normal or low": "lower(trim(new.priority)) NOT IN ('', 'high', 'normal', 'low')",
+        **{f"{name} must be like 2030-01-31 09:00:00, in UTC or with an offset": rule for name, rule in times.items()},
+        "send_after is more than a year ahead": "datetime(new.send_after) > datetime('now', '+366 days')",
+    }
+
+
+# The triggers run in whichever program writes, daemon or no daemon, so they keep to what old SQLite versions know.
+_INSERT_RULES = {
+    "id must be left out, or be from 1 to 2^53": f"new.id < 1 OR new.id > {2**53}",
+    "mail_id, lane, flight and fenced belong to the daemon": "new.flight OR new.fenced OR new.lane NOTNULL "
+    "OR new.mail_id NOTNULL",
+    **_value_rules("1"),
+}
+_IN_FLIGHT = "this row is being sent just now; try again in a moment"
+_UPDATE_RULES = {
+    "id cannot be changed": "new.id != old.id",
+    _IN_FLIGHT: "old.flight AND (new.state NOT IN ('sending', 'held') OR new.priority IS NOT old.priority "
+    "OR new.send_after IS NOT old.send_after)",
+    **_value_rules("new.{0} IS NOT old.{0}"),
+}
+_EDIT_RULES = {
+    _IN_FLIGHT: "old.flight",
+    "the text of this mail is stored apart from its row; set message too, or insert a new row": """
+        old.mail_id NOTNULL AND new.message ISNULL AND (
+            old.message NOTNULL OR new.subject IS NOT old.subject OR new.content_type IS NOT old.content_type
+            OR (new.from_address IS NOT old.from_address AND lower(old.content_type) LIKE 'text/%'))""",
+}
+_CONTENT_COLUMNS = ("from_address", "to_address", "subject", "message", "content_type")
+_IS_OUTSIDE = "new.moves <= old.moves"
+_IS_RESET = """new.state = old.state AND new.state IN ('queued', 'deferred', 'failed')
+    AND (new.retry_count = 0 OR new.last_try_time ISNULL)"""
+_IS_EARLY = "datetime(send_after) > datetime('now')"
+_RETIME = f"""
+    UPDATE email_queue SET moves = moves + 1, lane = NULL, created = coalesce(datetime(created), datetime('now')),
+        last_try_time = datetime(last_try_time), send_after = datetime(send_after),
+        due = CASE WHEN state != 'queued' OR {_IS_EARLY} THEN 0 END,
+        state = CASE WHEN state IN ('queued', 'deferred', 'scheduled') AND {_IS_EARLY} THEN 'scheduled'
+                     WHEN state = 'scheduled' THEN 'queued' ELSE state END
+    WHERE id = new.id"""
 _DROP_UNUSED_MAIL = """
-    DELETE FROM email_mail
-    WHERE id = old.mail_id AND NOT EXISTS (SELECT 1 FROM email_queue WHERE mail_id = old.mail_id);"""
+    DELETE FROM email_mail WHERE id = {0} AND NOT EXISTS (SELECT 1 FROM email_queue WHERE mail_id = {0})
+        AND NOT EXISTS (SELECT 1 FROM email_kept WHERE id = {0});""".format
 _TRIGGERS = {
-    "reset": """
-        AFTER UPDATE OF retry_count, last_try_time ON email_queue
-        WHEN new.state = old.state AND (new.retry_count = 0 OR new.last_try_time IS NULL)
-            AND (new.state = 'deferred' OR new.state = 'failed' OR new.state = 'queued')
+    "inserted": f"""
+        AFTER INSERT ON email_queue WHEN new.moves >= 0
         BEGIN
-            UPDATE email_queue SET state = 'queued', outage = 0, reset_time = datetime('now') WHERE id = new.id;
+            {_refusals(_INSERT_RULES)}
+            INSERT INTO email_text (id, message) SELECT new.id, new.message
+                WHERE length(CAST(new.message AS BLOB)) > {PIECE};
+            UPDATE email_queue SET message = NULL, moves = moves + 1
+                WHERE id = new.id AND length(CAST(new.message AS BLOB)) > {PIECE};
+            UPDATE email_queue SET state = 'deferred', moves = moves + 1
+                WHERE id = new.id AND new.state = 'queued' AND new.retry_count > 0 AND new.last_try_time != '';
+            {_RETIME} AND (state != 'queued' OR coalesce(last_try_time, send_after) NOTNULL
+                           OR created IS NOT datetime(created));
+        END""",
+    "updated": f"""
+        AFTER UPDATE OF id, state, retry_count, last_try_time, created, priority, send_after ON email_queue
+        WHEN {_IS_OUTSIDE}
+        BEGIN
+            {_refusals(_UPDATE_RULES)}
+            {_RETIME} AND (new.state != old.state OR new.created != old.created OR new.priority IS NOT old.priority
+                OR new.send_after IS NOT old.send_after OR new.last_try_time IS NOT old.last_try_time
+                OR new.retry_count != old.retry_count) AND NOT ({_IS_RESET} AND new.created = old.created
+                AND new.priority IS old.priority AND new.send_after IS old.send_after);
+        END""",
+    "reset": f"""
+        AFTER UPDATE OF retry_count, last_try_time ON email_queue WHEN {_IS_OUTSIDE} AND {_IS_RESET}
+        BEGIN
+            UPDATE email_queue SET moves = moves + 1, state = 'queued', lane = CASE WHEN due ISNULL THEN lane END,
+                due = NULL, outage = 0, backoffs = 0, symptoms = NULL, reset_time = datetime('now')
+                WHERE id = new.id AND state != 'scheduled';
             UPDATE queue_note SET value = value + 1 WHERE name = 'resets';
         END""",
-    "already_tried": """
-        AFTER INSERT ON email_queue WHEN new.last_try_time IS NOT NULL AND new.retry_count > 0 AND new.state = 'queued'
-        BEGIN UPDATE email_queue SET state = 'deferred' WHERE id = new.id; END""",
-    "long_text": f"""
-        AFTER INSERT ON email_queue WHEN length(CAST(new.message AS BLOB)) > {PIECE}
-        BEGIN
-            INSERT INTO email_text (id, message) VALUES (new.id, new.message);
-            UPDATE email_queue SET message = NULL WHERE id = new.id;
-        END""",
     "edited": f"""
-        AFTER UPDATE OF from_address, to_address, subject, message, content_type ON email_queue
-        WHEN new.mail_id = old.mail_id AND new.flight = 0
+        AFTER UPDATE OF {", ".join(_CONTENT_COLUMNS)} ON email_queue
+        WHEN {_IS_OUTSIDE} AND ({" OR ".join(f"new.{name} IS NOT old.{name}" for name in _CONTENT_COLUMNS)})
         BEGIN
-            UPDATE email_queue SET route = NULL, mail_id = CASE WHEN message IS NULL THEN mail_id END WHERE id = new.id;
-            DELETE FROM email_seen WHERE id = old.id; {_DROP_UNUSED_MAIL}
+            {_refusals(_EDIT_RULES)}
+            UPDATE email_queue SET moves = moves + 1, lane = NULL, mail_id = CASE WHEN message ISNULL THEN mail_id END,
+                mailbox = CASE WHEN new.to_address IS old.to_address THEN mailbox END WHERE id = new.id;
+            DELETE FROM email_seen WHERE id = old.id; {_DROP_UNUSED_MAIL("old.mail_id")}
         END""",
+    # A report that has not left is withdrawn, and the other failures that it named are reported anew.
+    "revived": """
+        AFTER UPDATE OF state ON email_queue
+        WHEN new.state = 'queued' AND coalesce(new.report_id, new.report_due) NOTNULL
+        BEGIN
+            UPDATE email_queue SET report_id = NULL, report_due = 0
+                WHERE mail_id = new.mail_id AND report_id = new.report_id AND state = 'failed'
+                AND EXISTS (SELECT 1 FROM email_queue WHERE mail_id = new.report_id AND NOT fenced);
+            DELETE FROM email_queue WHERE mail_id = new.report_id AND NOT fenced;
+            UPDATE email_queue SET report_id = NULL, report_due = NULL WHERE id = new.id;
+        END""",
+    # The daemon corrects the outcome if the row was sent or has expired.
     "deleted": f"""
         AFTER DELETE ON email_queue
         BEGIN
-            DELETE FROM email_text WHERE old.mail_id IS NULL AND id = old.id;
-            DELETE FROM email_seen WHERE NOT old.fenced AND id = old.id; {_DROP_UNUSED_MAIL}
+            INSERT OR REPLACE INTO email_history
+                (id, time, outcome, from_address, to_address, delivered_to, subject, message_id, relay, reply,
+                 attempts, mail_id)
+                SELECT old.id, datetime('now'), 'deleted', old.from_address, old.to_address,
+                    coalesce(old.mailbox, old.to_address), old.subject,
+                    (SELECT message_id FROM email_mail WHERE id = old.mail_id), old.relay, old.error,
+                    old.attempts, old.mail_id
+                FROM queue_note WHERE name = 'keeps history' AND value;
+            DELETE FROM email_text WHERE old.mail_id ISNULL AND id = old.id;
+            DELETE FROM email_seen WHERE NOT old.fenced AND id = old.id; {_DROP_UNUSED_MAIL("old.mail_id")}
         END""",
+    "mail_released": f"AFTER DELETE ON email_kept BEGIN {_DROP_UNUSED_MAIL('old.id')} END",
     "mail_deleted": f"""
         AFTER DELETE ON email_mail WHEN old.size > {PIECE}
         BEGIN DELETE FROM email_piece WHERE mail_id = old.id; END""",
 }
 
-
-# ======================================================================================================================
-# STORE CONNECTION: open and look after the file, run statements, and sort SQLite's errors.
-# ======================================================================================================================
-
-PAGE_SIZE = 4096
-USUAL_WAL = 10_000 * PAGE_SIZE
-LONGEST_WAL = 4 * USUAL_WAL
 _PRAGMAS = {
     "synchronous": 2,  # FULL. With less, a power cut could undo a 250 or a fence.
     "secure_delete": 1,
     "temp_store": 2,  # In memory: the temporary folder is no place for mail.
     "journal_size_limit": LONGEST_WAL + USUAL_WAL,
+    "journal_mode": "wal",
 }
-_PASSING_ERRORS = (apsw.BusyError, apsw.LockedError, apsw.IOError, apsw.CantOpenError, apsw.ProtocolError)
+_REPAIR_ADVICE = "stop the daemon, then run `mailqueued restore BACKUP`, or salvage it with sqlite3's .recover"
 
 
 def _sql(query: Any) -> str:
@@ -1954,8 +2543,8 @@ def _ps(*names: str) -> dict[str, Any]:
     return {name: _p(name) for name in names}
 
 
-def _in_run(column: Any) -> Any:
-    """The condition that `Database._each_id` binds."""
+def _among_ids(column: Any) -> Any:
+    """The condition that `Database._by_id` binds."""
     return column.between(_p("first"), _p("last"))
 
 
@@ -1964,72 +2553,158 @@ def _raw(column: Any) -> Any:
     return fn.substr(peewee.Cast(column, "BLOB"), 1, PIECE)
 
 
+def _text(column: Any) -> Any:
+    return fn.coalesce(_raw(column), "")
+
+
 def _unindexed(column: Any) -> Any:
     """Keep the planner from choosing an index for this column's sake."""
     return peewee.NodeList((SQL("+"), column), glue="")
 
 
-class Database:
-    """One connection to the queue's file, for one thread at a time."""
+def lock_file(database: Path) -> Path:
+    """It holds the daemon's process id, and its time says when the cycle last made progress."""
+    return Path(f"{database}-lock")
 
-    def __init__(self, settings: Settings, *, create: bool = False, patience: float = 30) -> None:
-        self.settings, self.queue, self.path = settings, settings.queue, settings.queue.database
-        self._peewee = APSWDatabase(str(self.path), thread_safe=False, timeout=30, flags=apsw.SQLITE_OPEN_READWRITE)
+
+def give_away(descriptor: int, model: Path) -> None:
+    """A file that root makes for the service must belong to the service."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, model.stat().st_uid, model.stat().st_gid)
+
+
+@contextlib.contextmanager
+def daemon_lock(database: Path, if_taken: UserError) -> Iterator[int]:
+    try:
+        mode = database.stat().st_mode & 0o666 if database.exists() else 0o600
+        is_new = not lock_file(database).exists()
+        lock = os.open(lock_file(database), os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL) * is_new, mode)
+    except OSError as error:
+        raise UserError(f"cannot open {lock_file(database)}: {describe(error)}") from None
+    try:
+        if is_new:
+            give_away(lock, database if database.exists() else database.parent)
+        for _ in range(10):  # `status` holds the lock for a moment.
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.05)
+        else:
+            raise if_taken
+        yield lock
+    finally:
+        os.close(lock)
+
+
+def running_daemon(database: Path) -> tuple[bool, int | None]:
+    """Whether a daemon serves this database, and its process id."""
+    with contextlib.suppress(FileNotFoundError), lock_file(database).open() as lock:
         try:
-            if create:
-                self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True, int(lock.read().strip() or 0) or None
+    return False, None
+
+
+class Database:
+    """One connection to a queue's file, for one thread at a time. Only the holder of the lock may create it."""
+
+    def __init__(self, path: Path, *, has_lock: bool = False, patience: float = 30) -> None:
+        self.path = path
+        self._peewee = APSWDatabase(str(path), thread_safe=False, timeout=30, flags=apsw.SQLITE_OPEN_READWRITE)
+        try:
+            if has_lock:
                 with contextlib.suppress(FileExistsError):
-                    os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-            self.path.stat()
+                    os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            path.stat()
             # Even a reader makes side files, and those of a user who may not write would lock the daemon out.
-            if not (os.access(self.path, os.R_OK | os.W_OK) and os.access(self.path.parent, os.W_OK)):
+            if not (os.access(path, os.R_OK | os.W_OK) and os.access(path.parent, os.W_OK)):
                 raise PermissionError("this user may not write it or its folder")
             self._sqlite: apsw.Connection = self._peewee.connection()
             # Or SQLite plans a query again each time that its LIMIT is bound.
             self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
-            self._set_up(create)
+            self._set_up(has_lock)
+            self._all("PRAGMA user_version")  # The first read in WAL mode opens the side files.
         except FileNotFoundError:
             hint = "`mailqueued serve` creates it, and --config names another"
-            raise UserError(f"there is no database at {self.path}; {hint}") from None
+            raise UserError(f"there is no database at {path}; {hint}") from None
         except (OSError, apsw.Error, peewee.PeeweeException, StoreError, UserError) as error:
             self.close()
-            raise UserError(f"cannot use the database {self.path}: {describe(error)}") from error
+            code = error.exit_code if isinstance(error, UserError) else 1
+            raise UserError(f"cannot use the database {path}: {describe(error)}", code) from error
         self._sqlite.set_busy_timeout(int(patience * 1000))
+        self._files = self._identify()
 
-    def _set_up(self, create: bool) -> None:
-        if (
-            create
-            and not self._value("SELECT count(*) FROM sqlite_master")
-            and not self._value("PRAGMA application_id")
-        ):
-            self._all("PRAGMA auto_vacuum = INCREMENTAL")  # Takes effect only if it comes before WAL.
-            self._all("PRAGMA journal_mode = WAL")
-            with self._peewee.bind_ctx(_MODELS), self._peewee.atomic("IMMEDIATE"):
-                self._peewee.create_tables(_MODELS)
-                for name, trigger in _TRIGGERS.items():
-                    self._all(f"CREATE TRIGGER IF NOT EXISTS email_queue_{name} {trigger}")
-                Note.insert(name="resets", value=0).on_conflict_ignore().execute()
-                self._all(f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}")
-        if self._value("PRAGMA application_id") != APPLICATION_ID:
+    def _set_up(self, has_lock: bool) -> None:
+        is_new = not (self._value("SELECT count(*) FROM sqlite_master") or self._value("PRAGMA application_id"))
+        if not (is_new and has_lock) and self._value("PRAGMA application_id") != APPLICATION_ID:
             raise UserError("it is not a mailqueued database; set queue.path to another file")
-        if (version := self._value("PRAGMA user_version")) > SCHEMA_VERSION:
-            raise UserError(f"a newer mailqueued wrote it (format {version}, not {SCHEMA_VERSION}); upgrade this one")
-        for name, value in {**_PRAGMAS, "journal_mode": "wal"}.items():
+        if (version := self._value("PRAGMA user_version")) > FORMAT:
+            raise UserError(f"a newer mailqueued wrote it (format {version}, not {FORMAT}); upgrade this one")
+        if is_new:
+            self._all("PRAGMA auto_vacuum = INCREMENTAL")  # Takes effect only if it comes before WAL.
+        for name, value in _PRAGMAS.items():
             self._all(f"PRAGMA {name} = {value}")
             if self._value(f"PRAGMA {name}") != value:
                 raise UserError(f"SQLite would not set {name} = {value}; is this a local file system?")
+        if version < FORMAT:
+            older = UserError("an older mailqueued is serving it; restart the daemon to upgrade", os.EX_TEMPFAIL)
+            with (
+                contextlib.nullcontext() if has_lock else daemon_lock(self.path, older),
+                self._peewee.atomic("IMMEDIATE"),
+            ):
+                self._bring_up_to_date()
+
+    def _bring_up_to_date(self) -> None:
+        if (version := self._value("PRAGMA user_version")) == 1:
+            self._migrate_from_format_1()
+        with self._peewee.bind_ctx(_MODELS):
+            self._peewee.create_tables(_MODELS)
+            # `origin` tells `restore` whether a backup's ids are this database's. Format 1 had none.
+            first_notes = {"resets": 0, "keeps history": 1, "origin": "" if version else os.urandom(8).hex()}
+            Note.insert_many(list(first_notes.items()), [Note.name, Note.value]).on_conflict_ignore().execute()
+        for name, trigger in _TRIGGERS.items():
+            self._all(f"CREATE TRIGGER IF NOT EXISTS email_queue_{name} {trigger}")
+        self._all(f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}")
+
+    def _migrate_from_format_1(self) -> None:
+        """In place, so that what users have added survives. What has a name that we now need becomes own_NAME."""
+        for name in ("reset", "already_tried", "long_text", "edited", "deleted", "mail_deleted"):
+            self._all(f"DROP TRIGGER IF EXISTS email_queue_{name}")
+        for name in ("order", "tried", "mail", "outage"):
+            self._all(f"DROP INDEX IF EXISTS email_queue_{name}")
+        self._all("PRAGMA writable_schema = ON")  # Also lets ALTER pass over a user's view that no longer works.
+        ours = "id state retry_count last_try_time created error mail_id reset_time flight fenced crashes outage resent"
+        new = [field for field in Row._meta.sorted_fields if field.name not in (*ours.split(), *_CONTENT_COLUMNS)]
+        for name in self._values("SELECT lower(name) FROM pragma_table_xinfo('email_queue')"):
+            if name != "turn" and name in (field.name for field in new):
+                self._all(f"ALTER TABLE email_queue RENAME COLUMN {name} TO own_{name}")
+                log("renamed", column=name, to=f"own_{name}")
+        for name in self._values("SELECT lower(name) FROM sqlite_master WHERE type = 'table'"):
+            if name in ("email_history", "email_kept", "email_offer"):
+                self._all(f"ALTER TABLE {name} RENAME TO own_{name}")
+                log("renamed", table=name, to=f"own_{name}")
+        self._all("ALTER TABLE email_queue RENAME route TO lane; ALTER TABLE email_queue RENAME turn TO inserted")
+        for field in (StoredMail.mailboxes, *(field for field in new if field.name not in ("lane", "inserted"))):
+            definition = _sql(field.ddl(_DIALECT.get_sql_context()))
+            self._all(f"ALTER TABLE {field.model._meta.table_name} ADD COLUMN {definition}")
+        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        self._all(f"""
+            UPDATE email_queue SET lane = NULL, inserted = min(inserted, unixepoch()),
+                state = iif(state = 'sending' AND NOT flight, 'queued', state),
+                attempts = iif(last_try_time ISNULL OR outage, 0, iif(state = 'deferred', retry_count, 1));
+            DELETE FROM queue_note WHERE name IN ('relays', 'suspects') OR name LIKE 'relay %' OR name LIKE 'error %';
+            UPDATE sqlite_master SET sql = replace(sql, '''uncertain'' OR state = ''held'')',
+                '''uncertain'' OR state = ''held'' OR state = ''scheduled'')') WHERE name = 'email_queue';
+            PRAGMA schema_version = {self._value("PRAGMA schema_version") + 1};
+            PRAGMA writable_schema = RESET""")
+        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
 
     def close(self) -> None:
         self._peewee.close()
 
-    def enlarge_cache(self) -> None:
-        """A transaction that outgrows the cache writes some pages twice."""
-        self._all("PRAGMA cache_size = -16000")  # KiB
-
-    def fit_wal(self, spare: int, mail_size: int) -> None:
-        """Checkpoint once many mails have come and gone, as their pages need no copying, if the spare disk allows."""
-        length = min(max(32 * mail_size, USUAL_WAL), LONGEST_WAL, spare // 8)
-        self._sqlite.wal_autocheckpoint(max(length // PAGE_SIZE, 250))
+    # Statements
 
     def execute(self, sql: str) -> None:
         """Run a statement as an outside program would."""
@@ -2041,28 +2716,26 @@ class Database:
         except apsw.Error as error:
             raise self._translated(error) from error
 
-    def _each(self, sql: str, values: Iterable[Sequence[Any]]) -> None:
-        """The values of each execution come in the order in which the statement names them."""
+    def _each(self, sql: str, values: Iterable[Any]) -> None:
+        """The values of each execution come by name, or in the order in which the statement names them."""
         try:
             self._sqlite.executemany(sql, values)
         except apsw.Error as error:
             raise self._translated(error) from error
 
-    def _each_id(self, sql: str, ids: Iterable[int]) -> None:
-        """One statement for each run of consecutive ids. A list in JSON would keep a copy of every changed page."""
-        runs: list[list[int]] = []
+    def _by_id(self, sql: str, ids: Iterable[int], **values: Any) -> list[Any]:
+        """Run a statement for each stretch of consecutive ids. `_changed` then counts its rows, but no trigger's."""
+        stretches: list[list[int]] = []
         for id in ids:
-            if runs and runs[-1][1] + 1 == id:
-                runs[-1][1] = id
+            if stretches and stretches[-1][1] + 1 == id:
+                stretches[-1][1] = id
             else:
-                runs.append([id, id])
-        self._each(sql, runs)
-
-    def _one_by_one(self, sql: str, **values: Any) -> Iterator[Any]:
-        try:
-            yield from self._sqlite.execute(sql, values)
-        except apsw.Error as error:
-            raise self._translated(error) from error
+                stretches.append([id, id])
+        rows, self._changed = [], 0
+        for first, last in stretches:
+            rows += self._all(sql, first=first, last=last, **values)
+            self._changed += self._sqlite.changes()
+        return rows
 
     def _value(self, sql: str, **values: object) -> Any:
         rows = self._all(sql, **values)
@@ -2075,17 +2748,11 @@ class Database:
     def _translated(error: apsw.Error) -> Exception:
         if isinstance(error, apsw.FullError) or getattr(error, "extendedresult", 0) == apsw.SQLITE_IOERR_SHMSIZE:
             return DiskFull("the disk is full")
-        if isinstance(error, _PASSING_ERRORS):
-            return StoreError(str(error))
-        return UserError(f"SQLite reports: {error}")
+        if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+            return Damaged(f"the database is damaged ({error}); {_REPAIR_ADVICE}")
+        return StoreError(str(error))  # A lock, an I/O error, or a user's trigger that objects.
 
-    def file_size(self) -> int:
-        return sum(file.st_size for file in map(self._stat, ("", "-wal")) if file)
-
-    def last_write(self) -> float | None:
-        """When the WAL last changed, or None if it is empty."""
-        wal = self._stat("-wal")
-        return wal.st_mtime if wal and wal.st_size else None
+    # The file
 
     def _stat(self, suffix: str) -> os.stat_result | None:
         try:
@@ -2093,72 +2760,164 @@ class Database:
         except FileNotFoundError:
             return None
 
-    def tidy(self, stop: threading.Event) -> None:
-        """Give free pages back, and leave no old text in the file or its WAL. An outside reader can prevent it."""
-        if self._value("PRAGMA wal_checkpoint(TRUNCATE)"):
+    def _identify(self) -> list[int | None]:
+        return [file and file.st_ino for file in map(self._stat, ("", "-wal", "-shm"))]
+
+    def is_in_place(self) -> bool:
+        return self._identify() == self._files
+
+    def check_file(self) -> None:
+        """Stop if the file or a side file has been removed or replaced, and save what only this connection can see."""
+        if self.is_in_place():
             return
-        while self._value("PRAGMA freelist_count") and self._value("PRAGMA auto_vacuum") and not stop.wait(0.02):
+        rescue = Path(f"{self.path}-rescued-{int(time.time())}")
+        with contextlib.suppress(StoreError, Damaged, OSError):
+            self._sqlite.set_busy_timeout(5000)
+            if self._identify()[0] == self._files[0] and not self._value("PRAGMA wal_checkpoint(TRUNCATE)"):
+                raise UserError(f"a side file of {self.path} was removed; the queue is whole, and needs a restart")
+            self.copy_to(rescue)
+        saved = f"; `mailqueued restore {rescue}` brings its mail back" * rescue.exists()
+        raise UserError(f"{self.path} was removed or replaced while in use{saved}")
+
+    def copy_to(self, file: Path) -> None:
+        """A consistent private copy, which appears whole or not at all."""
+        with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}-") as copy:
+            self._all("VACUUM INTO :file", file=copy.name)
+            os.fsync(copy.fileno())
+            os.link(copy.name, staged := f"{copy.name}-whole")
+            os.replace(staged, file)
+        sync_folder(file.parent)
+
+    def file_size(self) -> int:
+        return sum(file.st_size for file in map(self._stat, ("", "-wal")) if file)
+
+    def free_bytes(self) -> int:
+        return int(self._value("PRAGMA freelist_count")) * PAGE_SIZE
+
+    def enlarge_cache(self) -> None:
+        """A transaction that outgrows the cache writes some pages twice."""
+        self._all("PRAGMA cache_size = -16000")  # KiB
+
+    def last_write(self) -> float | None:
+        """When the WAL last changed, or None if it is empty."""
+        wal = self._stat("-wal")
+        return wal.st_mtime if wal and wal.st_size else None
+
+    def fit_wal(self, spare: int, mail_size: int) -> None:
+        """Checkpoint once many mails have come and gone, as their pages need no copying, if the spare disk allows."""
+        length = min(max(32 * mail_size, USUAL_WAL), LONGEST_WAL, spare // 8)
+        self._sqlite.wal_autocheckpoint(max(length // PAGE_SIZE, 250))
+
+    def empty_wal(self) -> bool:
+        """The WAL holds old text until it is emptied. False if a reader is in the way."""
+        return not self._value("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def shrink(self) -> bool:
+        """Give some free pages back to the file system. True if there may be more."""
+        free, size = self.free_bytes(), self._value("PRAGMA page_count") * PAGE_SIZE
+        # SQLite leaves scraps of a row in a page that it has moved the row from. VACUUM clears them, and is worth
+        # its writes if the file is small, or much of it has just been in use.
+        if size < min(2**20 + 8 * free, 8 * 2**20):
+            self._all("VACUUM")
+        elif free and self._value("PRAGMA auto_vacuum"):
             self._all("PRAGMA incremental_vacuum(1000)")
-        if self._value("PRAGMA page_count") * self._value("PRAGMA page_size") < 8 * 2**20:
-            self._all("VACUUM")  # Also clears the scraps that SQLite leaves in a page when it moves rows between pages.
-        self._all("PRAGMA wal_checkpoint(TRUNCATE)")
+            return True
+        return False
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 # ======================================================================================================================
 # STORE: the queue's operations. Each runs inside its caller's transaction, and none waits for the network.
 # ======================================================================================================================
 
+DAMAGED = Outcome(Verdict.UNSAFE, "the stored message is damaged; delete this row, and have the mail sent anew")
 BATCH = 500  # Rows to a transaction in bulk work, so that nobody waits long for the lock.
 LASTING_EVENTS = ("failed", "expired", "uncertain")  # Counted in the database, so that a restart hides none.
-
-_IS_THIS_ROW = Row.id == _p("id")
-_IS_WAITING = (Row.state == State.QUEUED) & (Row.route == _p("route")) & (Row.flight == 0)
-_IS_NEW = (Row.state == State.QUEUED) & Row.route.is_null() & (Row.flight == 0)
-_IS_PAUSED = fn.EXISTS(Note.select(SQL("1")).where((Note.name == "paused") & (Note.value == 1)))
-_AMONG_IDS = Row.id.in_(SQL("(SELECT value FROM json_each(:ids))"))
-_MARK = _sql(Row.update(state=State.SENDING, flight=1).where(_in_run(Row.id)))
-_DELETE = _sql(Row.delete().where(_in_run(Row.id)))
-_STATE_AT_REST = peewee.Case(None, [(Row.state == State.SENDING, State.QUEUED)], Row.state)
+SUSPECT_CRASHES = 2  # Mail in flight in this many crashes is tried alone,
+GUILTY_CRASHES = 5  # and held at this many. Beyond the first limit, only crashes while it went alone count.
 
 
-class NewRow(NamedTuple):
-    """A row that has no route yet, and perhaps no mail."""
+class Lane(NamedTuple):
+    """Waiting rows that are alike in how urgent they are and in which relays may take them."""
 
+    rank: int  # In PRIORITIES.
+    skipped: int  # How many of the route's relays have told these rows to slow down.
+    route: str
+
+    def __str__(self) -> str:
+        return f"{self.rank} {self.skipped} {self.route}"
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(text: str) -> Lane:
+        rank, skipped, route = text.split(" ", 2)
+        return Lane(int(rank), int(skipped), route)
+
+
+class Columns(NamedTuple):
+    """What a program has put in a row."""
+
+    from_address: str
+    to_address: str
+    subject: str
+    content_type: str
+    message: bytes
+
+    def composed(self) -> tuple[bytes, str, list[str]]:
+        if any(len(column) > MAX_HEAD for column in self[:4]):
+            raise BadMail(f"the addresses or the subject are longer than {MAX_HEAD} bytes")
+        return compose(self.from_address, self.to_address, self.subject, self.message, self.content_type)
+
+
+class Unplaced(NamedTuple):
     id: int
-    sender: str
-    is_mail: bool
-    size: int
-    turn: float  # When it was inserted, unless it has been sent to the back since.
-
-
-class RowFacts(NamedTuple):
-    id: int
-    state: str
-    tries: int
-    waited: float
-    resent: bool
-    outage: bool
     mail_id: int | None
-    sender: str
-    recipient: str
-    message_id: str
-    error: str
-
-    def fields(self) -> dict[str, object]:
-        return log_fields(self.id, self.sender, self.recipient[:MAX_LINE], self.message_id)
+    crashes: int
+    size: int  # Of `message`.
+    accepted: float
+    priority: str | None
+    send_after: float | None
 
 
 def _digest(*texts: str) -> bytes:
     return hashlib.sha256("\0".join(texts).encode()).digest()[:12]
 
 
-class Store(Database):
-    def __init__(self, settings: Settings, *, create: bool = False, patience: float = 30) -> None:
-        super().__init__(settings, create=create, patience=patience)
-        self._events: list[Event] = []
-        self.last_mail_size = 0
+def _is(column: Any, value: Any) -> Any:
+    return peewee.Expression(column, "IS", value)
 
-    # Transactions
+
+def _update_rows(**values: object) -> Any:
+    return Row.update(**values, moves=fn.abs(Row.moves) + 1).where(_among_ids(Row.id))
+
+
+_IS_THIS_ROW = Row.id == _p("id")
+_IS_AT_REST = (Row.state == State.QUEUED) & (Row.flight == 0)
+_IS_WAITING = _IS_AT_REST & (Row.lane == _p("lane"))
+_IS_UNPLACED = _IS_AT_REST & Row.lane.is_null()
+_IN_ORDER = (Row.sender, Row.turn, Row.created, Row.send_after)
+_IS_PAUSED = fn.EXISTS(Note.select(SQL("1")).where((Note.name == "paused") & (Note.value == 1)))
+_PRIORITY = fn.nullif(fn.lower(fn.trim(Row.priority)), "")
+
+
+class Transactions(Database):
+    """A connection, with the notes and the events of its transaction."""
+
+    def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
+        super().__init__(router.settings.queue.database, has_lock=has_lock, patience=patience)
+        self.router = router
+        self._events: list[Event] = []
+
+    @property
+    def queue(self) -> QueueSettings:
+        return self.router.settings.queue
 
     def begin(self) -> None:
         self._all("BEGIN IMMEDIATE")
@@ -2185,15 +2944,21 @@ class Store(Database):
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """For a process other than the daemon. What happens in it is left in a note, for the daemon to log."""
+        """For all but the daemon's writer. What happens in it is left in a note, for the daemon to log."""
         self.begin()
         try:
             yield
             if self._events:
                 self.set_notes({f"events {time.time_ns()}": json.dumps(self._events)})
             self.commit()
+            self.check_file()
         finally:
             self.rollback()
+
+    _LEFT_EVENTS = _sql(Note.delete().where(Note.name.between("events 0", "events :")).returning(Note.value))
+
+    def take_left_events(self) -> None:
+        self._events += [Event(*event[:3]) for left in self._values(self._LEFT_EVENTS) for event in json.loads(left)]
 
     _TALLY = _sql(
         Note.insert(name=_p("name"), value=_p("count")).on_conflict(
@@ -2215,27 +2980,116 @@ class Store(Database):
     def set_notes(self, notes: Mapping[str, object]) -> None:
         self._each(self._SET_NOTE, notes.items())
 
+
+class Store(Transactions):
+    def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
+        super().__init__(router, has_lock=has_lock, patience=patience)
+        self.lanes: set[str] = set()  # That this connection has put rows in, and has not since found empty.
+        self.arrivals: deque[tuple[int, str]] = deque(
+            maxlen=BATCH
+        )  # The ids and senders of rows placed for a first offer.
+        self.last_mail_size = 0
+        self._last_turn = 0
+        self._damaged: set[int] = set()  # Rows whose mail could not be read.
+
+    # Rows, as the policy sees and changes them
+
+    _ENTRIES = _sql(
+        Row.select(Row.id, Row.state, Row.retry_count, fn.unixepoch(Row.last_try_time), _text(Row.error), Row.lane)
+        .select_extend(Row.due, Row.backoffs, Row.attempts, Row.outage, Row.resent, Row.crashes)
+        .select_extend(fn.coalesce(Row.symptoms, ""), fn.coalesce(Row.relay, ""), Row.report_due)
+        .select_extend(
+            fn.max(*(fn.coalesce(fn.unixepoch(t), 0) for t in (Row.created, Row.send_after, Row.reset_time)))
+        )
+        .select_extend(fn.coalesce(fn.unixepoch(Row.send_after), 0), Row.report_id, Row.mail_id)
+        .select_extend(fn.coalesce(_PRIORITY, "normal"), _text(Row.from_address), _text(Row.to_address))
+        .select_extend(fn.coalesce(Row.mailbox, ""), _text(Row.subject), fn.coalesce(StoredMail.message_id, ""))
+        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
+        .where(_among_ids(Row.id))
+    )
+    _SAVED = _ps(*Entry._fields[1 : Entry._fields.index("since")])
+    _SAVED |= {"last_try_time": fn.datetime(_p("last_try_time"), "unixepoch"), "error": fn.nullif(_p("error"), "")}
+    _SAVE = _sql(_update_rows(**_SAVED, flight=0, fenced=0))
+
+    def entries(self, ids: Iterable[int], move: str = "delete") -> list[Entry]:
+        """Those of the rows that still exist, in a state that this move can start from."""
+        return [
+            Entry._make([decoded(each) if type(each) is bytes else each for each in row])
+            for row in self._by_id(self._ENTRIES, ids)
+            if row[1] in MOVES[move]
+        ]
+
+    def _save(self, rows: Sequence[Entry]) -> None:
+        """This also takes the rows out of flight, and lifts their fences."""
+        self._each(self._SAVE, ({**row._asdict(), "first": row.id, "last": row.id} for row in rows))
+        self.lanes.update(row.lane for row in rows if row.lane and row.state == State.QUEUED)
+
+    _DELETE = _sql(Row.delete().where(_among_ids(Row.id)))
+    _DELETE_SENT = _sql(Row.delete().where(_among_ids(Row.id) & (_unindexed(Row.flight) == 1)))
+    _CONCLUDE = _sql(
+        History.update(
+            outcome=_p("outcome"),
+            attempts=History.attempts + (_p("outcome") == "sent"),
+            **{name: fn.coalesce(_p(name), getattr(History, name)) for name in ("relay", "reply", "delivered_to")},
+        ).where(_among_ids(History.id))
+    )
+
+    def remove(self, ids: Sequence[int], outcome: str, reply: str | None = None) -> None:
+        for row in self.entries(ids):
+            if row.id in self._damaged:
+                self._all(self._KEEP, id=row.mail_id, time=NEVER)
+            with self._touching_mail_of(row.id):
+                self._by_id(self._DELETE, [row.id])
+        self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply, relay=None, delivered_to=None)
+
+    @contextlib.contextmanager
+    def _touching_mail_of(self, id: int) -> Iterator[None]:
+        """SQLite writes no more in a transaction that has met damage, so the row is dealt with in the next."""
+        try:
+            yield
+        except Damaged as error:
+            if id in self._damaged:  # It is not in the mail, then.
+                raise
+            self._damaged.add(id)
+            raise StoreError(f"the mail of row {id} is damaged") from error
+
     # Taking mail in
 
-    _ADD_MAIL = _sql(
-        StoredMail.insert(
-            **_ps("message_id", "accepted", "size", "eight_bit", "is_report", "recipients", "head", "body")
+    _MAIL_VALUES = (
+        "message_id",
+        "accepted",
+        "size",
+        "eight_bit",
+        "is_report",
+        "recipients",
+        "head",
+        "body",
+        "mailboxes",
+    )
+    _ADD_MAIL = _sql(StoredMail.insert(**_ps(*_MAIL_VALUES)))
+    _ADD_PIECE = _sql(Piece.insert(**_ps("mail_id", "start", "data")))
+    _ROW_VALUES = _ps("to_address", "from_address", "mail_id", "lane", "sender", "turn", "priority", "send_after")
+    _ADD_ROW = _sql(Row.insert(**_ROW_VALUES, **_ps("subject", "created"), moves=-1))
+    _TEXT_TYPE = fn.coalesce(Row.content_type, "text/plain")  # On a row without `message`, it shows that SQL made it.
+    _ADOPT_ROW = _sql(
+        _update_rows(
+            **_ROW_VALUES,
+            state=State.QUEUED,
+            content_type=fn.iif(Row.message.is_null(), _TEXT_TYPE, Row.content_type),
+            flight=0,
+            crashes=0,
         )
     )
-    _ADD_PIECE = _sql(Piece.insert(**_ps("mail_id", "start", "data")))
-    _SHARED_COLUMNS = ("subject", "from_address", "mail_id", "route")
-    _ROW_VALUES = _ps("to_address", "from_address", "mail_id", "route")
-    _ADD_ROW = _sql(Row.insert(**_ROW_VALUES, subject=_p("subject")))
-    _ADOPT_ROW = _sql(
-        Row.update(**_ROW_VALUES, state=State.QUEUED, error=None, flight=0, crashes=0).where(_IS_THIS_ROW)
-    )
+    _SHARED = (Row.subject, Row.from_address, Row.mail_id, Row.lane, Row.sender, Row.priority, Row.send_after)
     _ADD_SIBLINGS = _sql(
         Row.insert_from(
-            peewee.Select([SQL("json_each(:to_address)")], [SQL("value"), *_ps(*_SHARED_COLUMNS).values()]),
-            ["to_address", *_SHARED_COLUMNS],
-        )
+            Row.select(*_SHARED, Row.created, fn.iif(Row.message.is_null(), Row.content_type, _TEXT_TYPE))
+            .select_extend(SQL("j.value ->> 0"), SQL("j.value ->> 1"), Row.turn + SQL("j.key + 1"), SQL("-1"))
+            .from_(Row, SQL("json_each(:pairs) AS j"))
+            .where(_IS_THIS_ROW),
+            [*_SHARED, Row.created, Row.content_type, Row.to_address, Row.mailbox, Row.turn, Row.moves],
+        ).returning(Row.id)
     )
-    _HOLD = _sql(Row.update(state=State.HELD, error=_p("error")).where(_IS_THIS_ROW))
     _DROP_TEXT = _sql(LongText.delete().where(LongText.id == _p("id")))
     _REMEMBER = _sql(
         Seen.insert(**_ps("id", "time", "digest", "recipient")).on_conflict(  # Quicker than OR REPLACE.
@@ -2243,54 +3097,76 @@ class Store(Database):
         )
     )
 
-    def accept(self, mail: Mail, route: str | None, client: str, adopting: int | None = None) -> int:
+    def accept(self, mail: Mail, client: str, *, place: bool = True, adopting: int | None = None) -> int:
         """Store a mail with a row for each recipient, and return the first row's id.
 
-        `adopting` is the SQL row that the mail was made from. It becomes the first recipient's row.
+        Only the daemon may `place` rows. `adopting` is the SQL row that it was made from, which becomes the first.
         """
         recipients, earlier_id = self._without_duplicates(mail, client)
         if not recipients:
-            self.remove([adopting] if adopting else [])
+            self.remove([] if adopting is None else [adopting], "deleted", f"a duplicate of {earlier_id}")
             return earlier_id
-        mail_id = self._add_mail(mail, len(recipients))
-        shared = {"subject": mail.subject, "from_address": mail.sender or None, "mail_id": mail_id, "route": route}
-        self._all(self._ADOPT_ROW if adopting else self._ADD_ROW, id=adopting, to_address=recipients[0], **shared)
-        ids = [adopting or self._sqlite.last_insert_rowid()]
-        if adopting:
-            self._all(self._DROP_TEXT, id=adopting)
-        if others := recipients[1:]:
-            self._all(self._ADD_SIBLINGS, to_address=json.dumps(others), **shared)
-            last = self._sqlite.last_insert_rowid()
-            ids += range(last - len(others) + 1, last + 1)
-        rows = dict(zip(ids, recipients, strict=True))
+        if place:
+            self.router.refresh()
+        route, lane, turn = self.router.route(mail.sender), None, None
+        if place and route and (mail.send_after or 0) <= mail.accepted and all(map(self.router.is_plain, recipients)):
+            lane = str(Lane(PRIORITIES.index(mail.priority or "normal"), 0, route))
+            turn = self._take_turns(lane, mail.sender, mail.subject, 0, len(recipients))
+        ids = self._add_rows(mail, recipients, lane, turn, adopting)
         if mail.digest and self.queue.duplicate_window:
-            self._each(self._REMEMBER, [(id, mail.accepted, mail.digest, _digest(to)) for id, to in rows.items()])
-        fields = log_fields(ids[0], mail.sender, ",".join(recipients), mail.message_id)
-        self._record("accepted", {**fields, "size": mail.size, "client": client}, len(ids))
+            digests = map(_digest, recipients)
+            self._each(self._REMEMBER, ((id, mail.accepted, mail.digest, next(digests)) for id in ids))
+        for at in range(0, len(ids), BATCH):
+            some = recipients[at : at + BATCH]
+            fields = log_fields(ids[at], mail.sender, ",".join(some), mail.message_id)
+            self._record("accepted", {**fields, "size": mail.size, "client": client}, len(some))
+        if mail.broke_signature:
+            self._record("signature_broken", {"id": ids[0], "message_id": mail.message_id, "by": "repair"})
         if self.queue.repeat_limit and not mail.is_report:
-            self._hold_repeats(mail, rows, self.queue.repeat_limit)
+            self._hold_repeats(mail, ids, self.queue.repeat_limit)
+        if lane:
+            self.arrivals.append((ids[0], mail.sender))
+        elif place:
+            self.place(ids, mail.accepted)
         return ids[0]
 
-    def _add_mail(self, mail: Mail, recipients: int) -> int:
+    def _add_rows(
+        self, mail: Mail, recipients: Sequence[str], lane: str | None, turn: int | None, adopting: int | None
+    ) -> list[int]:
+        values = {
+            "to_address": recipients[0],
+            "from_address": mail.sender or None,
+            "mail_id": self._add_mail(mail, recipients),
+            "priority": mail.priority,
+            "send_after": mail.send_after and sql_time(int(mail.send_after) if lane else math.ceil(mail.send_after)),
+            **{"lane": lane, "sender": mail.sender, "turn": turn},
+        }
+        if (first := adopting) is None:
+            self._all(self._ADD_ROW, **values, subject=mail.subject, created=sql_time(int(mail.accepted)))
+            first = self._sqlite.last_insert_rowid()
+        else:
+            self._by_id(self._ADOPT_ROW, [first], **values)
+            self._all(self._DROP_TEXT, id=first)
+        return [first, *self._add_siblings(first, [(to, None) for to in recipients[1:]])]
+
+    def _add_siblings(self, id: int, pairs: Sequence[tuple[str, str | None]]) -> list[int]:
+        """More rows like this one, for these recipients and mailboxes."""
+        return sorted(self._values(self._ADD_SIBLINGS, id=id, pairs=json.dumps(pairs))) if pairs else []
+
+    def _add_mail(self, mail: Mail, recipients: Sequence[str]) -> int:
         self.last_mail_size, body = mail.size, memoryview(mail.body)
-        self._all(
-            self._ADD_MAIL,
-            message_id=mail.message_id,
-            accepted=mail.accepted,
-            size=mail.size,
-            eight_bit=mail.eight_bit,
-            is_report=mail.is_report,
-            recipients=recipients,
-            head=mail.head,
-            body=body[:PIECE],
-        )
+        if mail.size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
+            self.forget(Kept, self.old_entries(Kept, time.time() - self.queue.keep_sent)[:1])
+        listed = json.dumps(list(map(address_key, recipients))) if len(recipients) > 1 else None
+        facts = (mail.message_id, mail.accepted, mail.size, mail.eight_bit, mail.is_report, len(recipients))
+        self._each(self._ADD_MAIL, [(*facts, mail.head, body[:PIECE], listed)])
         mail_id = self._sqlite.last_insert_rowid()
         for start in range(PIECE, len(body), PIECE):
             self._all(self._ADD_PIECE, mail_id=mail_id, start=start, data=body[start : start + PIECE])
         return mail_id
 
     _EARLIER = _sql(
-        Seen.select(Seen.recipient, Seen.id, Row.state)
+        Seen.select(Seen.recipient, Seen.id, (Row.state == State.FAILED) & Row.mailbox.is_null())
         .join(Row, peewee.JOIN.LEFT_OUTER, on=Row.id == Seen.id)
         .where((Seen.digest == _p("digest")) & (Seen.time > _p("since")))
     )
@@ -2302,13 +3178,13 @@ class Store(Database):
         found = self._all(self._EARLIER, digest=mail.digest, since=since) if guarded else []
         if not found:
             return mail.recipients, 0
-        earlier = {recipient: (id, state) for recipient, id, state in found}
+        earlier = {recipient: (id, has_failed) for recipient, id, has_failed in found}
         fresh, earlier_id = [], 0
         for recipient in mail.recipients:
-            id, state = earlier.get(_digest(recipient), (0, None))
+            id, has_failed = earlier.get(_digest(recipient), (0, False))
             fields = {**log_fields(id, mail.sender, recipient, mail.message_id), "client": client}
-            if state == State.FAILED:
-                self.remove([id])
+            if has_failed:
+                self.replace_failed(id, "replaced by the same mail, submitted again")
                 self._record("replaced", fields)
             elif id:
                 self._record("duplicate", fields)
@@ -2317,34 +3193,50 @@ class Store(Database):
             fresh.append(recipient)
         return fresh, earlier_id
 
+    def replace_failed(self, id: int, why: str) -> None:
+        self._save([row.requeued() for row in self.entries([id])])  # Which withdraws its report.
+        self.remove([id], "deleted", why)
+
     _REPEATS = _sql(Repeat.select(fn.count()).where((Repeat.digest == _p("digest")) & (Repeat.time > _p("since"))))
     _ADD_REPEAT = _sql(Repeat.insert(**_ps("time", "digest")))
 
-    def _hold_repeats(self, mail: Mail, rows: Mapping[int, str], rate: Rate) -> None:
+    def _hold_repeats(self, mail: Mail, ids: Sequence[int], rate: Rate) -> None:
         error = f"repeat_limit: more than {rate.limit} in {rate.seconds:g}s with this sender, recipient and subject"
-        for id, recipient in rows.items():
-            digest = _digest(mail.sender, recipient, mail.subject)
+        for row in self.entries(ids):
+            digest = _digest(mail.sender, row.recipient, mail.subject)
             if self._value(self._REPEATS, digest=digest, since=mail.accepted - rate.seconds) < rate.limit:
                 self._all(self._ADD_REPEAT, digest=digest, time=mail.accepted)
             else:
-                self._all(self._HOLD, id=id, error=error)
-                self._record("held", {**log_fields(id, mail.sender, recipient, mail.message_id), "error": error})
+                self._hold([row], error)
 
-    # Rows that were inserted by SQL, or that need a route
+    _HOLD = _sql(_update_rows(state=State.HELD, error=_p("error"), outage=0, due=None))
 
-    _HAS_NEW = _sql(Row.select(Row.id).where(_IS_NEW).limit(1))
-    _NEW = _sql(
-        Row.select(
-            Row.id,
-            _raw(Row.from_address),
-            Row.mail_id.is_null(False),
-            fn.coalesce(fn.octet_length(Row.message), fn.octet_length(LongText.message), 0),
-            Row.turn,
-        )
+    def _hold(self, rows: Sequence[Entry], why: str) -> None:
+        self._by_id(self._HOLD, [row.id for row in rows], error=why)
+        for row in rows:
+            self._record("held", {**row.fields(), "error": why})
+
+    # Placing: a queued row gets its mailbox, its lane and its turn
+
+    _UNPLACED = _sql(Row.select(Row.id).where(_IS_UNPLACED).order_by(Row.id).limit(_p("limit")))
+    _NEWEST_UNPLACED = _sql(Row.select(Row.id).where(_IS_UNPLACED).order_by(Row.id.desc()).limit(1))
+    _FLOW_KEY = peewee.Tuple(Row.from_address, Row.subject)
+    _THAT_FLOW = SQL("(SELECT from_address, subject FROM email_queue WHERE id = :id)")
+    _FIRST_IN_FLOW = _sql(
+        Row.select(Row.id).where(_IS_UNPLACED & _is(_FLOW_KEY, _THAT_FLOW)).order_by(Row.attempts, Row.turn).limit(1)
+    )
+    _IN_NEXT_FLOW = _sql(
+        Row.select(Row.id)
+        .where(_IS_UNPLACED & (_FLOW_KEY > _THAT_FLOW))
+        .order_by(Row.from_address, Row.subject)
+        .limit(1)
+    )
+    _ABOUT_UNPLACED = _sql(
+        Row.select(Row.id, Row.mail_id, Row.crashes)
+        .select_extend(fn.coalesce(fn.octet_length(Row.message), fn.octet_length(LongText.message), 0), Row.inserted)
+        .select_extend(_PRIORITY, fn.unixepoch(Row.send_after))
         .join(LongText, peewee.JOIN.LEFT_OUTER, on=LongText.id == Row.id)
-        .where(_IS_NEW)
-        .order_by(Row.turn, Row.created)
-        .limit(_p("limit"))
+        .where(_among_ids(Row.id))
     )
     _COLUMNS = _sql(
         Row.select(
@@ -2354,481 +3246,424 @@ class Store(Database):
         .join(LongText, peewee.JOIN.LEFT_OUTER, on=LongText.id == Row.id)
         .where(_IS_THIS_ROW)
     )
-    _SET_ROUTE = _sql(Row.update(route=_p("route"), state=_STATE_AT_REST, flight=0).where(_IS_THIS_ROW))
+
+    def has_unplaced(self) -> bool:
+        return bool(self._all(self._UNPLACED, limit=1))
+
+    def unplaced(self, limit: int) -> list[Unplaced]:
+        """The oldest. Behind a backlog, also the first of the newest flow and of some others, so that those pass it."""
+        ids = self._values(self._UNPLACED, limit=limit)
+        if len(ids) == limit > 1:
+            leads = [self._value(self._NEWEST_UNPLACED), *self._values(self._IN_NEXT_FLOW, id=ids[0])]
+            ids += [id for lead in leads for id in self._values(self._FIRST_IN_FLOW, id=lead)]
+        return [Unplaced(*row) for row in self._by_id(self._ABOUT_UNPLACED, dict.fromkeys(ids))]
+
+    def columns(self, id: int) -> Columns:
+        author, to, subject, content_type, text = (self._all(self._COLUMNS, id=id) or [(b"",) * 5])[0]
+        return Columns(decoded(author), decoded(to), decoded(subject), decoded(content_type), text)
+
     _STATE = _sql(Row.select(Row.state).where(_IS_THIS_ROW))
 
-    def has_new_rows(self) -> bool:
-        return bool(self._all(self._HAS_NEW))
-
-    def claim_new_rows(self, limit: int) -> list[NewRow]:
-        rows = [NewRow(id, decoded(sender), *rest) for id, sender, *rest in self._all(self._NEW, limit=limit)]
-        self._each_id(_MARK, (row.id for row in rows))
-        return rows
-
-    def composed(self, id: int) -> tuple[bytes, str, list[str]]:
-        """The message, sender and recipients of an SQL row."""
-        *columns, text = (self._all(self._COLUMNS, id=id) or [(b"",) * 5])[0]
-        if any(len(column or b"") > MAX_HEAD for column in columns):
-            raise BadMail(f"the addresses or the subject are longer than {MAX_HEAD} bytes")
-        author, to, subject, content_type = map(decoded, columns)
-        return compose(author, to, subject, text, content_type)
-
-    def adopt(self, id: int, mail: Mail, route: str) -> None:
+    def adopt(self, id: int, mail: Mail) -> None:
         if self._value(self._STATE, id=id) == State.SENDING:
-            self.accept(mail, route, "sql", adopting=id)
+            self.accept(mail, "sql", adopting=id)
         else:  # Held or deleted since it was claimed.
-            self._all(self._LAND, id=id)
+            self._save(self.entries([id]))
 
-    def set_route(self, id: int, route: str) -> None:
-        self._all(self._SET_ROUTE, id=id, route=route)
+    _OF_SENDER = _IS_WAITING & (Row.sender == _p("sender"))
+    _OF_FLOW = _IS_WAITING & _is(Row.from_address, fn.nullif(_p("sender"), "")) & _is(Row.subject, _p("subject"))
+    _TURNS = _sql(
+        peewee.Select(
+            columns=[
+                Row.select(fn.min(Row.turn)).where(_OF_SENDER),
+                Row.select(fn.max(Row.turn)).where(_OF_FLOW & (Row.attempts == _p("attempts"))),
+            ]
+        )
+    )
+
+    def _take_turns(self, lane: str, sender: str, subject: str | None, attempts: int, count: int) -> int:
+        """Fair queueing: a row goes after its flow's last, and a new flow begins just after the sender's next row.
+
+        Rows that have been offered before are a flow apart, so that they do not wait behind all the rest again.
+        """
+        ((first, last),) = self._all(self._TURNS, lane=lane, sender=sender, subject=subject, attempts=attempts)
+        turn: int = (last or first or self._last_turn) + 1
+        self._last_turn = max(self._last_turn, turn + count)
+        self.lanes.add(lane)
+        return turn
+
+    _PLACE = _sql(
+        _update_rows(**_ps("lane", "sender", "turn"), from_address=fn.nullif(_p("sender"), ""), due=None, outage=0)
+    )
+
+    def place(self, ids: Sequence[int], now: float) -> None:
+        """For rows that are mail already."""
+        self.router.refresh()
+        rows, unfit = self.entries(ids, "placing"), {}
+        stale = [row for row in rows if self.router.problem_with(row.recipient, row.mailbox) is None]
+        for mail_id, group in itertools.groupby(stale, operator.attrgetter("mail_id")):
+            ids = [*ids, *self._follow_aliases(mail_id, list(group))]
+        for row in self.entries(ids, "placing") if stale else rows:
+            try:
+                sender = parse_author(row.sender).address
+                route = self.router.required_route(sender)
+                if problem := self.router.problem_with(row.recipient, row.mailbox):
+                    raise BadMail(problem)
+            except BadMail as error:
+                unfit[row.id] = Outcome(Verdict.PERMANENT, str(error))
+                continue
+            if row.send_after > now:
+                self._save([row._replace(state=State.SCHEDULED, due=row.send_after)])
+                continue
+            lane = str(Lane(PRIORITIES.index(row.priority), 0, route))
+            turn = self._take_turns(lane, sender, row.subject, row.attempts, 1)
+            self._by_id(self._PLACE, [row.id], lane=lane, sender=sender, turn=turn)
+            if not row.attempts:
+                self.arrivals.append((row.id, sender))
+        self.settle(unfit, now)
+
+    _MAILBOXES = _sql(StoredMail.select(StoredMail.mailboxes).where(StoredMail.id == _p("id")))
+    _LIVE_MAILBOXES = _sql(Row.select(_raw(fn.coalesce(Row.mailbox, Row.to_address))).where(Row.mail_id == _p("id")))
+    _SET_MAILBOXES = _sql(StoredMail.update(**_ps("mailboxes", "recipients")).where(StoredMail.id == _p("id")))
+    _SET_MAILBOX = _sql(_update_rows(**_ps("to_address", "mailbox", "fenced")))
+
+    def _follow_aliases(self, mail_id: int | None, rows: Sequence[Entry]) -> list[int]:
+        """Give each mailbox that these rows lead to one row, if it has never had one. Return the new rows' ids."""
+        served = set(json.loads(self._value(self._MAILBOXES, id=mail_id) or "[]"))
+        served.update(address_key(decoded(each)) for each in self._values(self._LIVE_MAILBOXES, id=mail_id))
+        served.difference_update(address_key(row.mailbox or row.recipient) for row in rows)
+        added = []
+        for row in rows:
+            found = {box: name for name in parse_recipients([row.recipient]) for box in self.router.mailboxes(name)}
+            pairs = [(name, box) for box, name in found.items() if box != DISCARD and address_key(box) not in served]
+            served.update(address_key(box) for _, box in pairs)
+            name, box = pairs[0] if pairs else (row.recipient, next(iter(found), ""))
+            # A fence keeps the duplicate guard's memory of a row that goes.
+            self._by_id(self._SET_MAILBOX, [row.id], to_address=name, mailbox=box, fenced=not pairs)
+            added += self._add_siblings(row.id, pairs[1:])
+            if not pairs:
+                why = "discarded by an alias" if box == DISCARD else "its mailbox has this mail under another name"
+                self.remove([row.id], "deleted", why)
+                self._record("discarded", {**row._replace(mailbox=box).fields(), "reason": why})
+        self._all(self._SET_MAILBOXES, id=mail_id, mailboxes=json.dumps(list(served)), recipients=len(served))
+        return added
 
     # Sending
 
-    _WAITING_MAIL = _sql(
-        Row.select(Row.id, _raw(Row.to_address), _raw(Row.from_address), StoredMail.recipients, StoredMail.id)
+    _NEXT_SENDER = _sql(
+        Row.select(Row.sender, Row.id)
+        .where(_IS_WAITING & (Row.sender >= _p("sender")) & ~_IS_PAUSED)
+        .order_by(*_IN_ORDER)
+        .limit(1)
+    )
+    _WAITING = _sql(Row.select(Row.id).where(_IS_WAITING).order_by(*_IN_ORDER).limit(BATCH))
+    _WAITING_FROM = _sql(Row.select(Row.id).where(_OF_SENDER).order_by(*_IN_ORDER).limit(_p("limit")))
+    _NEXT_LANE = _sql(Row.select(fn.min(Row.lane)).where(_IS_AT_REST & (Row.lane > _p("lane"))))
+
+    def senders(self, lane: str, after: str | None) -> Iterator[tuple[str, int]]:
+        """Each sender with mail in a lane, and its next row, going once round from the one after this."""
+        start = "" if after is None else after + "\0"
+        for sender, end in ((start, None), ("", start)):
+            while (found := self._all(self._NEXT_SENDER, lane=lane, sender=sender)) and (
+                end is None or found[0][0] < end
+            ):
+                yield found[0]
+                sender = found[0][0] + "\0"
+
+    def waiting(self, lane: str) -> list[int]:
+        return self._values(self._WAITING, lane=lane)
+
+    def waiting_from(self, lane: str, sender: str, limit: int) -> list[int]:
+        return self._values(self._WAITING_FROM, lane=lane, sender=sender, limit=limit)
+
+    def _distinct_lanes(self, next_lane: str) -> Iterator[str]:
+        lane = ""
+        while lane := self._value(next_lane, lane=lane):
+            yield lane
+
+    def waiting_lanes(self) -> Iterator[str]:
+        return self._distinct_lanes(self._NEXT_LANE)
+
+    _RECIPIENT = (Row.id, Row.to_address, fn.coalesce(Row.mailbox, ""), fn.coalesce(Row.symptoms, ""))
+    _JOB = _sql(
+        Row.select(*_RECIPIENT, Row.crashes, StoredMail.recipients, Row.sender, _raw(Row.subject), StoredMail.id)
         .select_extend(StoredMail.message_id, StoredMail.accepted, StoredMail.size, StoredMail.eight_bit)
         .select_extend(StoredMail.is_report, StoredMail.head, StoredMail.body)
         .join(StoredMail, on=StoredMail.id == Row.mail_id)
-        .where(_IS_WAITING & ~_IS_PAUSED)
-        .order_by(Row.turn, Row.created)
+        .where(_IS_THIS_ROW)
     )
+    _OF_MAIL = (Row.mail_id == _p("mail_id")) & (_unindexed(Row.flight) == 0) & (Row.sender == _p("sender"))
     _SIBLINGS = _sql(
-        Row.select(Row.id, _raw(Row.to_address))
-        .where((Row.mail_id == _p("mail_id")) & (_unindexed(Row.state) == State.QUEUED) & (Row.flight == 0))
-        .where(Row.route.is_null(False) & peewee.Expression(_raw(Row.from_address), "IS", _p("sender")))
+        Row.select(*_RECIPIENT)
+        .where(_OF_MAIL & (Row.id >= _p("id")) & (_unindexed(Row.state) == State.QUEUED))
+        .where(_unindexed(Row.lane) == _p("lane"))
         .limit(_p("limit"))
     )
-    _WAITING = _sql(Row.select(Row.id).where(_IS_WAITING).order_by(Row.turn, Row.created).limit(_p("limit")))
+    _ALL_SIBLINGS = _sql(Row.select(*_RECIPIENT).where(_OF_MAIL & _unindexed(Row.state).in_(MOVES["retry"][:2])))
+    _MARK = _sql(_update_rows(state=State.SENDING, flight=1, due=None))
+    _UNPLACE = _sql(_update_rows(lane=None))
+
+    def read_job(self, id: int, lane: str, limit: int) -> tuple[Job | None, int]:
+        """A waiting row and others of its mail, with its count of crashes. No job means that the row has been moved."""
+        if not (found := self._read_mail(id)):
+            return None, 0
+        rows, (crashes, recipients, sender, subject, *mail) = [found[:4]], found[4:]
+        job = Job({}, sender, decoded(subject), *mail)
+        job.lane, job.inbox = lane, self.router.inbox_for(found[2] or found[1])
+        if recipients > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
+            siblings = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS
+            rows = self._all(siblings, id=id, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
+        for row_id, name, mailbox, symptoms in rows:
+            if (mailbox or not self.router.is_plain(name)) and self.router.problem_with(name, mailbox) != "":
+                self._by_id(self._UNPLACE, [row_id])  # The aliases have changed.
+            elif self.router.inbox_for(mailbox or name) == job.inbox:
+                job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
+        return (job if job.rows else None), crashes
+
+    def _read_mail(self, id: int) -> Any:
+        if id not in self._damaged:
+            with self._touching_mail_of(id):
+                found = self._all(self._JOB, id=id)
+            if found and not is_damaged(found[0][-2]) and not is_damaged(found[0][-1]):
+                return found[0]
+        self.settle({id: DAMAGED}, time.time())
+        return None
+
+    def mark(self, ids: Sequence[int]) -> None:
+        """Take rows in flight, so that a crash can be laid at their door."""
+        self._by_id(self._MARK, ids)
+        if self._changed != len(ids):
+            raise StoreError("a trigger on email_queue keeps the daemon from changing a row")
+
     _PIECE = _sql(Piece.select(Piece.data).where((Piece.mail_id == _p("mail_id")) & (Piece.start == _p("start"))))
-    _FENCE = _sql(Row.update(fenced=1).where(_in_run(Row.id) & (_unindexed(Row.state) == State.SENDING) & ~_IS_PAUSED))
-
-    def claim(self, route: str, limits: Sequence[int]) -> list[tuple[Job | None, bool]]:
-        """For each limit on recipients, mark the rows of a route's next mail as in flight, and say if more wait."""
-        jobs: list[Job] = []
-        while len(jobs) < len(limits) and (found := self._next_jobs(route, limits[len(jobs) :])):
-            self._each_id(_MARK, [id for job in found for id in job.rows])
-            jobs += found
-        more = len(jobs) == len(limits) and bool(self.waiting(route, 1))
-        return [(job, more) for job, _ in itertools.zip_longest(jobs, limits)]
-
-    def _next_jobs(self, route: str, limits: Sequence[int]) -> list[Job]:
-        """Stops after a mail with several recipients, whose other rows would come up again until they are marked."""
-        jobs: list[Job] = []
-        waiting = self._one_by_one(self._WAITING_MAIL, route=route)
-        for limit, (id, recipient, sender, recipients, *mail) in zip(limits, waiting, strict=False):
-            if recipients > 1:
-                rows = self._all(self._SIBLINGS, mail_id=mail[0], sender=sender, limit=limit)
-                return [*jobs, Job({id: decoded(to) for id, to in rows}, decoded(sender), *mail)]
-            jobs.append(Job({id: decoded(recipient)}, decoded(sender), *mail))
-        return jobs
-
-    def waiting(self, route: str, limit: int = BATCH) -> list[int]:
-        return self._values(self._WAITING, route=route, limit=limit)
+    _FENCE = _sql(
+        Row.update(fenced=1).where(_among_ids(Row.id) & (_unindexed(Row.state) == State.SENDING) & ~_IS_PAUSED)
+    )
+    _KEEP = _sql(Kept.insert(**_ps("id", "time")).on_conflict_replace())
+    _FORGET = _sql(Seen.delete().where(_among_ids(Seen.id)))
 
     def piece(self, mail_id: int, start: int) -> bytes | None:
-        return cast("bytes | None", self._value(self._PIECE, mail_id=mail_id, start=start))
+        data: bytes | None = self._value(self._PIECE, mail_id=mail_id, start=start)
+        if data and is_damaged(data):
+            raise Damaged(DAMAGED.text)
+        return data
 
     def fence(self, ids: Sequence[int]) -> bool:
         """Record that the dot is about to be written. False after a `hold`, `delete` or `pause` in flight."""
-        before = self._sqlite.total_changes()
-        self._each_id(self._FENCE, ids)
-        return self._sqlite.total_changes() - before == len(ids)
+        self._by_id(self._FENCE, ids)
+        return self._changed == len(ids)
 
-    def remove(self, ids: Iterable[int]) -> None:
-        self._each_id(_DELETE, ids)
+    def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
+        if self.queue.keep_sent or job.size > PIECE:
+            self._all(self._KEEP, id=job.mail_id, time=now)
+        self._by_id(self._DELETE_SENT, ids)
+        reply = job.outcomes[ids[0]].text  # One dot has one reply.
+        self._by_id(self._CONCLUDE, ids, outcome="sent", relay=relay, reply=reply, delivered_to=job.inbox)
 
-    _FACTS = _sql(
-        Row.select(Row.id, Row.state, Row.retry_count)
-        .select_extend(_p("now") - fn.coalesce(fn.unixepoch(Row.reset_time), fn.unixepoch(Row.created), _p("now")))
-        .select_extend(Row.resent, Row.outage, Row.mail_id)
-        .select_extend(*map(_raw, (Row.from_address, Row.to_address, StoredMail.message_id, Row.error)))
-        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
-        .where(_AMONG_IDS)
-    )
-    _LAND = _sql(Row.update(state=_STATE_AT_REST, flight=0, fenced=0).where(_IS_THIS_ROW))
-    _SETTLE = _sql(
-        Row.update(
-            **_ps("state", "retry_count", "last_try_time", "error", "outage", "resent"), flight=0, fenced=0, crashes=0
-        ).where(_IS_THIS_ROW)
-    )
-    _SET_TURN = _sql(Row.update(turn=_p("turn")).where(_IS_THIS_ROW))
-    _FORGET = _sql(Seen.delete().where(_in_run(Seen.id)))
+    def settle(self, outcomes: Mapping[int, Outcome], now: float, relay: str = "", failover: str = "") -> None:
+        """Record why each of these rows was not sent."""
+        rows = self.entries(outcomes, "attempt")
+        self._by_id(self._FORGET, sorted(outcomes.keys() - {row.id for row in rows}))  # Deleted in flight.
+        changed = [after_attempt(row, outcomes[row.id], relay, failover, now, self.queue) for row in rows]
+        self._save(changed)
+        for before, row in zip(rows, changed, strict=True):
+            outcome = outcomes[row.id]
+            if outcome is DAMAGED and row.mail_id:  # Or deleting the row would stumble on the damage too.
+                self._all(self._KEEP, id=row.mail_id, time=NEVER)
+            if outcome.verdict is Verdict.UNSAFE:
+                self._record("held", {**row.fields(), "error": row.error})
+            elif row._replace(state=before.state) != before:
+                self._record_attempt(row, outcome)
 
-    def _facts(self, ids: Iterable[int], now: float) -> list[RowFacts]:
-        rows = self._all(self._FACTS, ids=json.dumps(list(ids)), now=now)
-        return [RowFacts._make([*row[:7], *map(decoded, row[7:])]) for row in rows]
-
-    def settle(self, outcomes: Mapping[int, Outcome], relay: RelaySettings | None, now: float) -> None:
-        """Record why each of these rows was not sent, which also lifts its fence."""
-        rows = self._facts(outcomes, now)
-        self._each_id(self._FORGET, outcomes.keys() - {row.id for row in rows})  # Deleted in flight.
-        failed = [row for row in rows if self._settle_row(row, outcomes[row.id], relay, now) is State.FAILED]
-        # Mail that an outage failed may yet be revived, so its report waits for the purge.
-        final = [(row, outcomes[row.id]) for row in failed if outcomes[row.id].verdict is not Verdict.OUTAGE]
-        self._report(final, relay.host if relay else "", now)
-
-    def _settle_row(self, row: RowFacts, outcome: Outcome, relay: RelaySettings | None, now: float) -> State | None:
-        verdict, held = outcome.verdict, row.state == State.HELD
-        if verdict in (Verdict.GIVE_WAY, Verdict.SLOW_DOWN, Verdict.UNCERTAIN):
-            # If the relay objects to this mail only, each try holds up the others, so even mail yet to come goes first.
-            drew_objection = relay and verdict is not Verdict.UNCERTAIN
-            self._all(self._SET_TURN, id=row.id, turn=now + (86400 if drew_objection else 0.001))
-        if verdict in (Verdict.UNTRIED, Verdict.GIVE_WAY) or (held and verdict is not Verdict.UNCERTAIN):
-            self._all(self._LAND, id=row.id)
-            return None
-        state, tries = next_state(verdict, row.tries, row.waited, row.resent or held, self.queue)
-        self._all(
-            self._SETTLE,
-            id=row.id,
-            state=state.value,
-            retry_count=tries,
-            last_try_time=sql_time(int(now)),
-            error=str(outcome),
-            outage=verdict is Verdict.OUTAGE,
-            resent=row.resent or verdict is Verdict.UNCERTAIN,
+    def _record_attempt(self, row: Entry, outcome: Outcome) -> None:
+        waits = "stranded" if outcome.verdict is Verdict.STRANDED else "throttled"
+        name = (
+            "uncertain" if outcome.verdict is Verdict.UNCERTAIN else waits if row.state == State.QUEUED else row.state
         )
-        name = "uncertain" if verdict is Verdict.UNCERTAIN else "throttled" if state is State.QUEUED else state.value
-        details = {"relay": relay.label if relay else "", "step": outcome.step or "", "reply": outcome.text}
-        self._record(name, {**row.fields(), **details, "tries": tries})
-        return state
+        fields = {**row.fields(), "relay": row.relay, "step": outcome.step or "", "reply": outcome.text}
+        fields |= {"tries": row.retry_count, "attempts": row.attempts}
+        self._record(str(name), fields | ({"next_try": log_time(row.due)} if row.due and name != "failed" else {}))
 
-    _HEAD = _sql(
-        Row.select(StoredMail.head, _raw(Row.subject))
-        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
-        .where(_IS_THIS_ROW)
-    )
+    def strand(self, ids: Iterable[int], mark: str, now: float) -> None:
+        """Undo the refusals that have turned out to be part of a run."""
+        rows = [each for row in self.entries(ids, "evidence") if (each := after_run(row, mark, now))]
+        self._save(rows)
+        for row in rows:
+            self._record("stranded", {**row.fields(), "relay": row.relay, "reply": row.error})
 
-    def _report(self, failures: Iterable[tuple[RowFacts, Outcome]], remote: str, now: float) -> None:
-        """Queue one report for each mail among these rows."""
-        by_mail = defaultdict(list)
-        for row, outcome in failures if self.queue.bounce_to else ():
-            by_mail[row.mail_id or -row.id].append((row, outcome))
-        for group in by_mail.values():
-            first = group[0][0]
-            head, subject = self._all(self._HEAD, id=first.id)[0]
-            head = head or make_field("Subject", printable(decoded(subject)[:MAX_LINE]))[1]
-            reasons = {row.recipient: outcome for row, outcome in group}
-            with contextlib.suppress(BadMail):  # A header that cannot be quoted must not undo the failure itself.
-                if report := failure_report(first.sender, head, reasons, remote, self.settings, now):
-                    self.accept(report, route_of(report.sender, self.settings), f"report:{first.id}")
+    _ADD_OFFER = _sql(Offer.insert(**_ps("time", "relay", "recipients")))
+    _OFFERS = _sql(Offer.select(Offer.time, Offer.recipients).where(Offer.relay == _p("relay")).order_by(Offer.time))
 
+    def record_offer(self, relay: str, recipients: int, now: float) -> None:
+        self._all(self._ADD_OFFER, time=now, relay=relay, recipients=recipients)
 
-# ======================================================================================================================
-# STORE UPKEEP: what time and crashes do to rows. Each chore is a cheap search for a batch of ids, and an action on it.
-# ======================================================================================================================
+    def offers(self, relay: str) -> list[tuple[float, int]]:
+        return self._all(self._OFFERS, relay=relay)
 
+    # What a start, new settings or a jump of the clock do to rows
 
-class Upkeep(Store):
-    _IN_FLIGHT = _sql(
-        Row.select(Row.id, Row.fenced, Row.crashes, fn.coalesce(Row.mail_id, 0 - Row.id)).where(
-            Row.state.in_(list(State)) & (Row.flight == 1)
-        )
-    )
-    _BLAME = _sql(Row.update(crashes=_p("crashes"), flight=0, state=_STATE_AT_REST).where(_IS_THIS_ROW))
-    _UNROUTE = _sql(Row.update(route=None).where(Row.route.is_null(False)))
+    _IN_FLIGHT = _sql(Row.select(Row.id, Row.fenced).where(Row.state.in_(list(State)) & (Row.flight == 1)))
 
-    def recover(self, now: float) -> list[int]:
-        """Deal with the rows that the last run left in flight, and return those that may have killed it."""
-        rows = self._all(self._IN_FLIGHT)
+    def recover(self, now: float) -> None:
+        """Deal with the rows that the last run left in flight."""
+        self._last_turn = int(now * 10**6)  # After those of every earlier run.
+        is_fenced, alone = dict(self._all(self._IN_FLIGHT)), self.notes().get("alone")
         stopped = Outcome(Verdict.UNCERTAIN, "the process stopped before it had recorded the relay's reply", Step.DOT)
-        self.settle({id: stopped for id, fenced, _, _ in rows if fenced}, None, now)
-        alone = len({mail for *_, mail in rows}) == 1
-        crashes = {
-            id: count + 1 if alone or count < SUSPECT_CRASHES else count for id, fenced, count, _ in rows if not fenced
-        }
-        self._each(self._BLAME, [(count, id) for id, count in crashes.items()])
-        error = f"the process crashed {GUILTY_CRASHES} times while handling this mail"
-        for row in self._facts([id for id, count in crashes.items() if count >= GUILTY_CRASHES], now):
-            self._all(self._HOLD, id=row.id, error=error)
-            self._record("held", {**row.fields(), "error": error})
-        self._drop_stale_routes()
-        notes = self.notes()
-        suspects = {*json.loads(notes.get("suspects", "[]")), *(id for id in crashes if crashes[id] >= SUSPECT_CRASHES)}
-        suspects = {id for id, _ in self.unfinished(suspects)}
-        self.set_notes({"suspects": json.dumps(sorted(suspects))})
-        return sorted(suspects)
+        for row in self.entries(is_fenced):
+            crashes = row.crashes + (row.crashes < SUSPECT_CRASHES or alone == (row.mail_id or -row.id))
+            if is_fenced[row.id]:
+                self.settle({row.id: stopped}, now)
+                for relay in self.router.settings.routes.get(self.router.route(row.sender) or "", ()):
+                    self.record_offer(relay.label, 1, now)
+                continue
+            self._save([after_attempt(row._replace(crashes=crashes), UNTRIED, "", "", now, self.queue)])
+            if crashes >= GUILTY_CRASHES:
+                self._hold([row], f"the process crashed {GUILTY_CRASHES} times while handling this mail")
 
-    def _drop_stale_routes(self) -> None:
-        routes = sorted(self.settings.routes)
-        routing = json.dumps([routes, [] if routes == [ANY_SENDER] else [self.queue.default_from, host_name()]])
-        if self.notes().get("routing") != routing:
-            self._all(self._UNROUTE)
-            self.set_notes({"routing": routing})
+    _UNPLACE_ALL = _sql(Row.update(lane=None).where(Row.lane.is_null(False)))
+    _RETIME_ALL = _sql(Row.update(due=0).where(Row.state.in_([State.DEFERRED, State.FAILED])))
+    _LAST_ID = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'email_queue'"
+    _AFTER_ID = _sql(Row.select(Row.id).where(Row.id > _p("id")).order_by(Row.id).limit(BATCH))
 
-    _UNFINISHED = _sql(
-        Row.select(Row.id, Row.route).where(
-            _AMONG_IDS & (Row.crashes > 0) & ((_unindexed(Row.state) == State.QUEUED) | (Row.flight == 1))
-        )
-    )
+    def apply_settings(self) -> None:
+        """Bring the rows into line with settings that differ from those of the last run."""
+        queue, notes, routes = self.queue, self.notes(), self.router.settings.routes
+        relays = {route: len(relays) for route, relays in sorted(routes.items())}
+        routing = json.dumps([relays, [] if list(routes) == [ANY_SENDER] else [queue.default_from, host_name()]])
+        timing = json.dumps([queue.retry_delay, queue.max_tries, queue.keep_failed])
+        if notes.get("routing") != routing:
+            self._all(self._UNPLACE_ALL)
+        if notes.get("timing") != timing:
+            self._all(self._RETIME_ALL)
+        # The redirect in force, the last id from before it, and its exceptions.
+        inbox, last_id, exceptions = json.loads(notes.get("redirect", "[null, 0, []]"))
+        if not inbox:
+            last_id = self._value(self._LAST_ID) if queue.redirect_to else 0
+        elif not queue.redirect_to:
+            why = f"it was accepted while mail was redirected to {inbox}; `release` sends it to its real recipient"
+            while ids := self._values(self._AFTER_ID, id=last_id):
+                rows, last_id = self.entries(ids, "hold"), ids[-1]
+                self._hold([row for row in rows if not is_among(row.mailbox or row.recipient, exceptions)], why)
+        redirect = json.dumps([queue.redirect_to, last_id * bool(queue.redirect_to), queue.redirect_except])
+        new = {"routing": routing, "timing": timing, "redirect": redirect, "keeps history": int(queue.keep_history > 0)}
+        self.set_notes({name: value for name, value in new.items() if notes.get(name) != value})
 
-    def unfinished(self, suspects: Iterable[int]) -> list[tuple[int, str | None]]:
-        """The suspects that have not yet been tried to an end, with their routes."""
-        return self._all(self._UNFINISHED, ids=json.dumps(list(suspects)))
-
-    _LEFT_EVENTS = _sql(Note.delete().where(Note.name.between("events 0", "events :")).returning(Note.value))
-
-    def take_left_events(self) -> None:
-        self._events += [Event(*event) for left in self._values(self._LEFT_EVENTS) for event in json.loads(left)]
-
-    _WAS_TRIED = (Row.state == _p("state")) & ~Row.last_try_time.is_null()
-    _NEXT_COUNT = _sql(Row.select(fn.min(Row.retry_count)).where(_WAS_TRIED & (Row.retry_count > _p("tries"))))
-    _TRIED_BEFORE = _sql(
-        Row.select(Row.id)
-        .where(_WAS_TRIED & (Row.retry_count == _p("tries")) & (Row.last_try_time < _p("time")))
-        .limit(BATCH)
-    )
-
-    def _older_than(self, state: State, age: Callable[[int], float], now: float) -> list[int]:
-        """Visit each retry_count in turn, so that rows that are not due cost nothing."""
-        tries = -(2**63)
-        while (tries := self._value(self._NEXT_COUNT, state=state.value, tries=tries)) is not None:
-            cutoff = sql_time(int(now - age(tries)))
-            if ids := self._values(self._TRIED_BEFORE, state=state.value, tries=tries, time=cutoff):
-                return ids
-        return []
-
-    _REQUEUE = _sql(Row.update(state=State.QUEUED, outage=0).where(_AMONG_IDS & (Row.retry_count < _p("tries"))))
-
-    def due(self, now: float) -> list[int]:
-        return self._older_than(State.DEFERRED, lambda tries: retry_delay(tries, self.queue), now)
-
-    def requeue(self, ids: list[int], now: float) -> None:
-        self._all(self._REQUEUE, ids=json.dumps(ids), tries=self.queue.tries)
-        if self._sqlite.changes() < len(ids):  # max_tries has been lowered, or the rows came from elsewhere.
-            spent = [row for row in self._facts(ids, now) if row.state == State.DEFERRED]
-            verdicts = {False: Verdict.TEMPORARY, True: Verdict.OUTAGE}
-            self.settle(
-                {row.id: Outcome(verdicts[row.outage], row.error or "no tries left") for row in spent}, None, now
+    _IS_TIMED = Row.due.is_null(False) & Row.state.in_(MOVES["time"])
+    _FROM_THE_FUTURE = (
+        _sql(Row.update(due=0).where(_IS_TIMED & (Row.last_try_time > _p("text")))),
+        _sql(Row.update(due=0).where((Row.state == State.QUEUED) & (Row.due > _p("now") + REFUSAL_BACKOFF.longest))),
+        _sql(Row.update(report_due=0).where(Row.report_due > _p("now") + RECENT_FAILURE)),
+        _sql(
+            Row.update(created=_p("text"), reset_time=None, moves=fn.abs(Row.moves) + 1).where(
+                Row.state.in_(list(State)) & (Row.created > _p("text"))
             )
+        ),
+        _sql(History.update(time=_p("text")).where(History.time > _p("text"))),
+        *(_sql(each.update(time=_p("now")).where(each.time.between(_p("now"), NEVER / 2))) for each in (Kept, Seen)),
+        *(_sql(each.update(time=_p("now")).where(each.time > _p("now"))) for each in (Repeat, Offer)),
+    )
 
-    def expired(self, now: float) -> list[int]:
-        return self._older_than(State.FAILED, lambda _: self.queue.keep_failed, now)
+    def correct_times(self, now: float) -> None:
+        """What was written while the clock was fast must not wait for that time to come again."""
+        for statement in self._FROM_THE_FUTURE:
+            self._all(statement, now=now + 1, text=sql_time(int(now + 1)))
 
-    def purge(self, ids: list[int], now: float) -> None:
-        rows = self._facts(ids, now)
-        self._report([(row, Outcome(Verdict.OUTAGE, row.error)) for row in rows if row.outage], "", now)
-        self.remove(ids)
-        log_events(Event("expired", {**row.fields(), "error": row.error}) for row in rows)  # Before the commit.
-        self._record("expired", {}, len(rows))
+    # Chores: each is a cheap search for a batch of ids, and an action on it
 
-    _MARKED = _sql(
+    _DUE = _sql(Row.select(Row.id).where((Row.state == _p("state")) & (Row.due <= _p("now"))).limit(BATCH))
+
+    def due(self, states: Iterable[State], now: float) -> list[int]:
+        return sorted(id for state in states for id in self._values(self._DUE, state=state.value, now=now))
+
+    def wake(self, ids: list[int], now: float) -> None:
+        rows = {row: after_wait(row, now, self.queue) for row in self.entries(ids, "time")}
+        self._save([row for row in rows.values() if row])
+        for before, row in rows.items():
+            if row and row.state == State.FAILED != before.state:
+                self._record_attempt(row, Outcome(Verdict.TEMPORARY, row.error))
+        if expired := [before for before, row in rows.items() if not row]:
+            self.remove([row.id for row in expired], "expired")
+            LOG.add(Event("expired", {**row.fields(), "error": row.error}) for row in expired)
+            LOG.flush()  # Before the commit, as there may be no history.
+            self._record("expired", {}, len(expired))
+            self.set_notes({"last expired": now})
+
+    _NEXT_OUTAGE_LANE = _sql(Row.select(fn.min(Row.lane)).where((Row.outage == 1) & (Row.lane > _p("lane"))))
+    _STRUCK = _sql(
         Row.select(Row.id)
-        .where((Row.outage == 1) & peewee.Expression(Row.route, "IS", _p("route")))
-        .where(_unindexed(Row.state).in_([State.DEFERRED, State.FAILED]))
+        .where((Row.outage == 1) & _is(Row.lane, _p("lane")) & _unindexed(Row.state).in_(MOVES["evidence"][1:]))
         .limit(BATCH)
     )
     _REVIVE = _sql(
-        Row.update(state=State.QUEUED, retry_count=0, last_try_time=None, outage=0, reset_time=_p("time")).where(
-            _AMONG_IDS
+        _update_rows(
+            state=State.QUEUED, retry_count=0, last_try_time=None, outage=0, lane=None, due=None, reset_time=_p("time")
         )
     )
 
-    def marked(self, route: str | None) -> list[int]:
-        """Rows of this route whose last try was spent on an outage."""
-        return self._values(self._MARKED, route=route)
-
-    _NEWEST_MARKED = _sql(
-        Row.select(_raw(Row.from_address), _raw(Row.to_address))
-        .where((Row.outage == 1) & (Row.route == _p("route")))
-        .order_by(Row.id.desc())
-        .limit(1)
-    )
-
-    def newest_marked(self, route: str) -> list[tuple[str, str]]:
-        """The sender and recipient of the last such row, if there is one."""
-        return [(decoded(sender), decoded(to)) for sender, to in self._all(self._NEWEST_MARKED, route=route)]
+    def struck_by_outage(self, routes: Sequence[str]) -> list[int]:
+        """Rows of these routes, or of none, whose last try was spent on an outage."""
+        lanes = [lane for lane in self._distinct_lanes(self._NEXT_OUTAGE_LANE) if Lane.of(lane).route in routes]
+        return sorted(id for lane in (None, *lanes) for id in self._values(self._STRUCK, lane=lane))
 
     def revive(self, ids: list[int], now: float) -> None:
-        self._all(self._REVIVE, ids=json.dumps(ids), time=sql_time(int(now)))
+        self._by_id(self._REVIVE, ids, time=sql_time(int(now)))
         self._record("revived", {"rows": len(ids)})
 
-    _OVERDUE = _sql(
-        Row.select(Row.id)
-        .where((Row.created < _p("time")) & _IS_WAITING & (fn.coalesce(Row.reset_time, "") < _p("time")))
-        .limit(BATCH)
+    _UNREPORTED = _sql(Row.select(Row.id).where(Row.report_due <= _p("now")).limit(BATCH))
+    _HEAD = _sql(StoredMail.select(StoredMail.head).where(StoredMail.id == _p("id")))
+    _REPORTED = _sql(Row.update(report_due=None, report_id=_p("report_id")).where(_among_ids(Row.id)))
+
+    def unreported(self, now: float) -> list[int]:
+        return sorted(self._values(self._UNREPORTED, now=now))
+
+    def head(self, mail_id: int | None) -> bytes | None:
+        return cast("bytes | None", self._value(self._HEAD, id=mail_id))
+
+    def record_report(self, ids: Sequence[int], report: Mail | None) -> None:
+        queued = self.entries([self.accept(report, f"report:{ids[0]}")]) if report else []
+        self._by_id(self._REPORTED, ids, report_id=queued[0].mail_id if queued else 0)
+
+    def old_entries(self, table: Any, before: float) -> list[int]:
+        """The first ids from before a time, in a table whose ids, or whose index, follow its times."""
+        return self._values(_oldest_sql(table), time=sql_time(int(before)) if table is History else before)
+
+    def forget(self, table: Any, ids: list[int]) -> None:
+        self._by_id(_forget_sql(table), sorted(ids))
+
+    _LATEST_HISTORY = _sql(
+        History.select(fn.unixepoch(History.time)).order_by(History.time.desc()).offset(1000).limit(1)
     )
 
-    def overdue(self, route: str, now: float) -> list[int]:
-        return self._values(self._OVERDUE, route=route, time=sql_time(int(now - GIVE_UP_AFTER)))
+    def history_to_spare(self) -> list[int]:
+        """The newest thousand stay, as they take too little room to matter."""
+        return self.old_entries(History, latest + 1) if (latest := self._value(self._LATEST_HISTORY)) else []
 
-    @staticmethod
-    def _oldest_entries(model: Any) -> str:
-        oldest = model.select(model.id, model.time).order_by(model.id).limit(4 * BATCH).alias("oldest")
-        return _sql(oldest.select_from(oldest.c.id).where(oldest.c.time < _p("time")))
 
-    _OLD_SEEN, _OLD_REPEATS = _oldest_entries(Seen), _oldest_entries(Repeat)
-    _DROP_REPEAT = _sql(Repeat.delete().where(_in_run(Repeat.id)))
+@functools.cache
+def _oldest_sql(table: Any) -> str:
+    order = table.time if table.time.index else table.id
+    oldest = table.select(table.id, table.time).order_by(order).limit(4 * BATCH).alias("oldest")
+    return _sql(oldest.select_from(oldest.c.id).where(oldest.c.time < _p("time")))
 
-    def old_seen(self, now: float) -> list[int]:
-        return self._values(self._OLD_SEEN, time=now - self.queue.duplicate_window)
 
-    def forget_seen(self, ids: list[int], now: float) -> None:
-        self._each_id(self._FORGET, ids)
+@functools.cache
+def _forget_sql(table: Any) -> str:
+    return _sql(table.delete().where(_among_ids(table.id)))
 
-    def old_repeats(self, now: float) -> list[int]:
-        return self._values(self._OLD_REPEATS, time=now - (self.queue.repeat_limit or Rate(0, 0)).seconds)
 
-    def forget_repeats(self, ids: list[int], now: float) -> None:
-        self._each_id(self._DROP_REPEAT, ids)
+def is_damaged(data: object) -> bool:
+    """Stored mail has no NUL, and a page that has been overwritten almost surely does."""
+    return not isinstance(data, bytes) or b"\0" in data
 
 
 # ======================================================================================================================
-# STORE VIEWS: what operators and Prometheus see of the queue, and the changes that operators make to it.
-# ======================================================================================================================
-
-LISTED_COLUMNS = ("id", "state", "from_address", "to_address", "subject", "retry_count", "last_try_time", "created")
-ALL_COLUMNS = (*LISTED_COLUMNS, "error", "content_type", "message")
-ERROR_SAMPLE = 20_000  # `status` counts the errors of this many rows of each state.
-
-# For each command: the states that it applies to, and what it sets. None deletes.
-_CHANGES: dict[str, tuple[list[State], dict[str, object] | None]] = {
-    "retry": ([State.QUEUED, State.DEFERRED, State.FAILED], {"retry_count": 0, "last_try_time": None}),
-    "hold": (
-        [State.QUEUED, State.SENDING, State.DEFERRED, State.FAILED],
-        {
-            "state": State.HELD,
-            "outage": 0,
-            "error": SQL("'held by an operator' || coalesce('; before: ' || error, '')"),
-        },
-    ),
-    "release": (
-        [State.HELD, State.UNCERTAIN],
-        {
-            "state": peewee.Case(None, [(Row.flight == 1, State.SENDING)], State.QUEUED),
-            **dict.fromkeys(["retry_count", "crashes", "resent"], 0),
-            **dict.fromkeys(["last_try_time", "error"]),
-            "reset_time": fn.datetime("now"),
-        },
-    ),
-    "delete": (list(State), None),
-}
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Rows that meet all of these."""
-
-    ids: Sequence[int] = ()
-    states: Sequence[str] = ()
-    recipient: str | None = None
-    sender: str | None = None
-    subject: str | None = None
-    error: str | None = None
-
-
-def _contains(column: Any, text: str) -> Any:
-    return fn.instr(fn.casefold(_raw(column)), text.casefold()) > 0
-
-
-def _names(column: Any, text: str) -> Any:
-    """A whole address or "@domain" matches only itself, so that bob@example.com does not select jimbob@example.com."""
-    if "@" not in text.rstrip("@"):
-        return _contains(column, text)
-    pattern = ("" if text.startswith("@") else r"(?<![^\s<,;])") + re.escape(text.casefold()) + r"(?![^\s>,;])"
-    return _contains(column, text) & fn.search(pattern, fn.casefold(_raw(column)))
-
-
-class Views(Store):
-    def __init__(self, settings: Settings, *, patience: float = 30) -> None:
-        super().__init__(settings, patience=patience)
-        self._peewee.register_function(lambda value: decoded(value).casefold(), "casefold", 1)
-        self._peewee.register_function(lambda pattern, text: bool(re.search(pattern, text)), "search", 2)
-
-    _COUNT = _sql(Row.select(fn.count(), fn.unixepoch(fn.min(Row.created))).where(Row.state == _p("state")))
-
-    def census(self, now: float) -> tuple[dict[str, int], float]:
-        """The number of rows in each state, and the age of the oldest that still waits to be sent."""
-        found = {state.value: self._all(self._COUNT, state=state.value)[0] for state in State}
-        oldest = min(found[state][1] or now for state in (State.QUEUED, State.SENDING, State.DEFERRED))
-        return {state: count for state, (count, _) in found.items()}, max(now - oldest, 0)
-
-    _ERRORS = _sql(Row.select(_raw(Row.error)).where(Row.state == _p("state")).limit(ERROR_SAMPLE))
-
-    def commonest_errors(self) -> list[tuple[str, int]]:
-        errors = Counter(error for state in State for error in self._values(self._ERRORS, state=state.value) if error)
-        return [(decoded(error), count) for error, count in errors.most_common(5)]
-
-    @staticmethod
-    def _condition(selection: Selection) -> Any:
-        condition: Any = SQL("1")
-        if selection.ids:
-            condition &= Row.id.in_(selection.ids)
-        if selection.states:
-            condition &= _unindexed(Row.state).in_(selection.states)
-        for match, column, text in (
-            (_names, Row.to_address, selection.recipient),
-            (_names, Row.from_address, selection.sender),
-            (_contains, Row.subject, selection.subject),
-            (_contains, Row.error, selection.error),
-        ):
-            if text is not None:
-                condition &= match(column, text)
-        return condition
-
-    def _pages(self, columns: Sequence[Any], condition: Any) -> Iterator[list[Any]]:
-        """Read by pages, so that no snapshot stays open. Rows that arrive meanwhile are left out."""
-        after, last = 0, self._value(_sql(Row.select(fn.max(Row.id)))) or 0
-        wanted = (Row.id > _p("after")) & (Row.id <= last) & condition
-        query = _sql(Row.select(Row.id, *columns).where(wanted).order_by(Row.id).limit(BATCH))
-        while page := self._all(query, after=after):
-            yield page
-            after = page[-1][0]
-
-    def rows(self, selection: Selection, columns: Sequence[str] = ALL_COLUMNS) -> Iterator[dict[str, Any]]:
-        fields = [getattr(Row, name) for name in columns[1:]]
-        selected = [field if field is Row.retry_count else fn.coalesce(_raw(field), field) for field in fields]
-        for page in self._pages(selected, self._condition(selection)):
-            for row in page:
-                values = [decoded(value) if isinstance(value, bytes) else value for value in row]
-                yield dict(zip(columns, values, strict=True))
-
-    _MAIL = _sql(
-        Row.select(StoredMail.id, StoredMail.head, StoredMail.body)
-        .join(StoredMail, on=StoredMail.id == Row.mail_id)
-        .where(_IS_THIS_ROW)
-    )
-
-    def content(self, id: int) -> Iterator[bytes]:
-        """A row's stored message, or the one that its columns stand for."""
-        if not (found := self._all(self._MAIL, id=id)):
-            yield self.composed(id)[0]
-            return
-        mail_id, head, body = found[0]
-        yield head + body
-        yield from itertools.takewhile(bool, (self.piece(mail_id, at) or b"" for at in itertools.count(PIECE, PIECE)))
-
-    def change(self, command: str, selection: Selection) -> int:
-        """Apply an operator's command in short transactions, and return the number of rows changed."""
-        states, values = _CHANGES[command]
-        if not selection.ids and State.UNCERTAIN not in selection.states:
-            states = [state for state in states if state is not State.UNCERTAIN]
-        applies = _unindexed(Row.state).in_(states)
-        if selection.states:
-            applies &= _unindexed(Row.state).in_(selection.states)
-        query = _sql((Row.update(**values) if values else Row.delete()).where(_IS_THIS_ROW & applies))
-        changed = 0
-        for page in self._pages([], self._condition(selection) & applies):
-            with self.transaction():
-                began = time.monotonic()
-                for (id,) in page:
-                    self._all(query, id=id)
-                    changed += self._sqlite.changes()
-            time.sleep(max((time.monotonic() - began) / 2, 0.003))  # The daemon's turn at the lock.
-        return changed
-
-    @staticmethod
-    def states_changed_by(command: str) -> list[State]:
-        return _CHANGES[command][0]
-
-
-# ======================================================================================================================
-# GROUP COMMIT: one transaction and one fsync for all the operations that wait, and the disk space that they need.
+# WRITER: one transaction and one fsync for all the operations that wait, and the disk space that they need.
 # ======================================================================================================================
 
 ACCEPT_PATIENCE = 90  # A client should hear from us within two minutes (RFC 6409 5.3).
 QUICK_COMMIT = 0.001  # Seconds.
-SMALL_BATCH = 5  # Operations: about what one client and its mail's courier ask for.
-LINGER = 0.002  # Seconds that other writes wait for a busy client's next mail, which needs a commit anyway.
+SMALL_BATCH = 5  # Operations: about what one client and its mail's worker ask for.
+LINGER = 0.002  # The shortest wait that the event loop's timers can be trusted with.
 
 
 class Disk:
@@ -2850,6 +3685,11 @@ class Disk:
         """A mail is on disk up to three times: in the spool, the WAL and the database."""
         return self.spare() >= 3 * size
 
+    def shortfall(self, max_size: int) -> int:
+        """The bytes to be freed so that no mail need be refused soon."""
+        disk = os.statvfs(self.folder)
+        return max(min(3 * max_size, disk.f_blocks * disk.f_frsize // 10) - self.spare(), 0)
+
     def keep_reserve(self) -> None:
         """Set some space aside, to go on sending with if something else fills the disk."""
         disk = os.statvfs(self.folder)
@@ -2866,34 +3706,42 @@ class Disk:
 
 @dataclass(slots=True)
 class Operation:
-    call: Callable[..., Any]
-    share: object  # Its part of a joint call's list. None for a call of its own.
-    deadline: float | None
+    call: Callable[[], Any]
     future: asyncio.Future[Any]
+    submitted: float
+    is_essential: bool = False
+    has_client: bool = False  # Who waits for its reply, and is then likely to send more.
     result: object = None
 
 
+class Rider(Protocol):
+    """Work that rides along in every transaction, after the operations."""
+
+    def before_commit(self) -> None: ...
+    def after_commit(self, succeeded: bool) -> None: ...
+
+
 class Writer:
-    """Runs the daemon's writes: the deletion of sent mail, then the others in the order given, then the joint ones.
+    """Runs the daemon's writes, in the order given.
 
     Statements run on the event loop, where they are quick, and the COMMIT in a thread. Whatever is submitted during
     one COMMIT shares the next, so the batches grow with the load. Under a light load on a quick disk, the thread
     would cost more than the COMMIT, and is left out.
     """
 
-    def __init__(self, store: Upkeep, disk: Disk, publish: Callable[[list[Event]], None]) -> None:
-        self.store, self.disk, self._publish = store, disk, publish
-        self.last_attempt = 0.0
+    def __init__(self, store: Store, disk: Disk, publish: Publish) -> None:
+        self._store, self._disk, self._publish = store, disk, publish
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, "commit")
-        self._commit_time = 2 * QUICK_COMMIT  # A moving average. The disk counts as slow until it shows otherwise.
+        self._thread, self._connection = ThreadPoolExecutor(1, "commit"), asyncio.Lock()
         self._waiting: deque[Operation] = deque()
         self._wanted = asyncio.Event()
-        self._last_offer = self._linger_until = 0.0
-        self._lingering: asyncio.TimerHandle | None = None
-        self._sent: list[int] = []  # Rows that a relay has taken, until their deletion is committed.
-        self._unlogged: list[Event] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._commit_time = 2 * QUICK_COMMIT  # A moving average. The disk counts as slow until it shows otherwise.
+        self._answered = 0.0  # When a commit last answered clients.
+        self._clients = self._awaited = 0  # How many wait now, and how many have been answered and not come back.
+        self._clients_are_prompt = False
         self._to_run_alone = 0  # After a batch fails, this many operations get a transaction each.
+        self._busy_since: float | None = None
         self._blocked_since: float | None = None
         self._complained = False
         store.enlarge_cache()
@@ -2902,109 +3750,127 @@ class Writer:
     def is_blocked(self) -> bool:
         return self._blocked_since is not None
 
-    def insist(self, call: Callable[[], T]) -> asyncio.Future[T]:
-        """Run an operation that must not be dropped, however long the store stays locked or full."""
-        return self._submit(call, None, None)
+    @property
+    def is_hung(self) -> bool:
+        return time.monotonic() - (self._busy_since or math.inf) > 1
 
-    def jointly(self, call: Callable[[list[Any]], Sequence[T]], share: object) -> asyncio.Future[T]:
-        """As `insist`, but the shares that wait go to their call in one list, after the batch's other operations."""
-        return self._submit(call, share, None)
+    def must(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        """Run an operation that is never dropped, however long the store stays locked or full."""
+        return self._submit(Operation(call, self._loop.create_future(), 0, is_essential=True))
 
-    def remove_sent(self, ids: Iterable[int], event: Event) -> None:
-        """Log and delete rows before anything else is written, so that new mail can have their pages."""
-        if not self._unlogged:
-            self.insist(lambda: None)
-        self._unlogged.append(event)
-        self._sent += ids
-
-    def attempt(self, call: Callable[[], T]) -> asyncio.Future[T]:
+    def attempt(self, call: Callable[[], T], *, has_client: bool = False) -> asyncio.Future[T]:
         """Run an operation that may fail, and that is dropped if its caller leaves before its turn."""
         now = time.monotonic()
-        if now - self._last_offer < 2 * LINGER:
-            self._linger_until = now + LINGER
-        self._last_offer = now
-        return self._submit(call, None, now + ACCEPT_PATIENCE)
+        if has_client:
+            self._clients, self._awaited = self._clients + 1, self._awaited - 1
+            self._clients_are_prompt = now - self._answered < max(self._commit_time, 2 * LINGER)
+        return self._submit(Operation(call, self._loop.create_future(), now, has_client=has_client))
 
-    def _submit(self, call: Callable[..., Any], share: object, deadline: float | None) -> asyncio.Future[Any]:
-        if deadline or time.monotonic() > self._linger_until:
+    def request_transaction(self) -> None:
+        """For the rider's sake."""
+        if not self._waiting:
+            self.must(lambda: None)
+
+    def _submit(self, operation: Operation) -> asyncio.Future[Any]:
+        self._waiting.append(operation)
+        if operation.has_client or len(self._waiting) == 1:
+            self._schedule()
+        return operation.future
+
+    def _schedule(self) -> None:
+        """Wait a little for the clients that were just answered, or each would wait out a commit that it just missed.
+
+        Without this, the slow-disk benchmarks run at half the speed.
+        """
+        if self._timer:
+            self._timer.cancel()
+        patience = self._commit_time / 2 if self._clients else max(self._commit_time / 2, LINGER)
+        left = self._answered + patience - time.monotonic()
+        if self._clients_are_prompt and self._awaited > 0 and left > LINGER / 4:
+            self._timer = self._loop.call_later(left, self._wanted.set)
+        else:
             self._wanted.set()
-        elif not self._waiting:
-            self._lingering = self._loop.call_later(LINGER, self._wanted.set)
-        future = self._loop.create_future()
-        self._waiting.append(Operation(call, share, deadline, future))
-        return future
 
-    async def run(self) -> None:
+    async def run(self, rider: Rider) -> None:
         try:
-            while True:
-                await self._wanted.wait()
-                if self._lingering:
-                    self._lingering.cancel()
-                while self._waiting:
-                    self.last_attempt = time.monotonic()
-                    try:
-                        await self._commit_batch()
-                    except StoreError as error:
-                        await self._wait_out(error)
+            while await self._wanted.wait():
+                try:
+                    async with self._connection:
+                        await self._commit_batch(rider)
+                except StoreError as error:
+                    await self._wait_out(error)
                 self._wanted.clear()
-                self._blocked_since = None
+                if self._waiting:
+                    self._schedule()
+                else:
+                    self._blocked_since = None
         finally:
             self._thread.shutdown()
 
-    async def _commit_batch(self) -> None:
-        self._publish(self._unlogged)  # Even if the store is locked: the log is the only record of sent mail.
-        self._unlogged, sent = [], self._sent.copy()
-        self.store.fit_wal(self.disk.spare(), self.store.last_mail_size)
-        self.store.begin()
+    async def _commit_batch(self, rider: Rider) -> None:
+        if not self._waiting:
+            return
+        self._store.fit_wal(self._disk.spare(), self._store.last_mail_size)
+        self._store.begin()
         batch = [self._waiting.popleft() for _ in range(1 if self._to_run_alone else len(self._waiting))]
+        clients, self._clients = self._clients, 0
         try:
-            self.store.remove(sent)
-            self._execute(batch)
-            if len(batch) <= SMALL_BATCH and self._commit_time < QUICK_COMMIT:
-                events = self._commit()
-            else:
-                events = await self._loop.run_in_executor(self._thread, self._commit)
+            for operation in batch:
+                if operation.is_essential or not operation.future.cancelled():
+                    operation.result = operation.call()
+            if not self._to_run_alone:
+                rider.before_commit()
+            is_quick = len(batch) <= SMALL_BATCH and self._commit_time < QUICK_COMMIT
+            events = self._commit() if is_quick else await self._in_thread(self._commit)
         except Exception as error:
-            self.store.rollback()
+            self._store.rollback()
+            rider.after_commit(False)
             self._fail(batch, error)
             return
-        del self._sent[: len(sent)]
+        self._store.check_file()  # Before anyone is told that anything is safe.
         self._to_run_alone = max(self._to_run_alone - 1, 0)
         self._blocked_since, self._complained = None, False
+        if clients:
+            self._answered, self._awaited = time.monotonic(), clients
         self._publish(events)
+        LOG.flush()
+        rider.after_commit(True)
         for operation in batch:
             if not operation.future.done():
                 operation.future.set_result(operation.result)
 
-    @staticmethod
-    def _execute(batch: list[Operation]) -> None:
-        joint = defaultdict(list)
-        for operation in batch:
-            if operation.share is not None:
-                joint[operation.call].append(operation)
-            elif not (operation.deadline and operation.future.cancelled()):
-                operation.result = operation.call()
-        for call, sharers in joint.items():
-            for operation, result in zip(sharers, call([each.share for each in sharers]), strict=True):
-                operation.result = result
-
     def _commit(self) -> list[Event]:
         began = time.monotonic()
-        events = self.store.commit()
+        events = self._store.commit()
         self._commit_time += (time.monotonic() - began - self._commit_time) / 16
         return events
 
+    async def _in_thread(self, call: Callable[[], T]) -> T:
+        self._busy_since = time.monotonic()
+        try:
+            return await self._loop.run_in_executor(self._thread, call)
+        finally:
+            self._busy_since = None
+
     def _fail(self, batch: list[Operation], error: Exception) -> None:
         """Find the operation at fault, so that it fails alone. A savepoint would not contain a full disk."""
-        if isinstance(error, DiskFull):
-            self.disk.spend_reserve()
-        if len(batch) > 1 or batch[0].deadline is None:
+        if not self._to_run_alone:
             self._waiting.extendleft(reversed(batch))
-            self._to_run_alone = max(self._to_run_alone, len(batch))
-            if len(batch) == 1:
-                raise error
-        elif not batch[0].future.done():
-            batch[0].future.set_exception(error)
+            self._to_run_alone = len(batch)
+        elif batch[0].is_essential:
+            self._waiting.appendleft(batch[0])
+            raise error
+        else:
+            self._to_run_alone -= 1
+            if not batch[0].future.done():
+                batch[0].future.set_exception(error)
+        if isinstance(error, DiskFull):
+            self._make_room()
+
+    def _make_room(self) -> None:
+        self._disk.spend_reserve()
+        with contextlib.suppress(StoreError):
+            self._store.empty_wal()
 
     async def _wait_out(self, error: StoreError) -> None:
         now = time.monotonic()
@@ -3012,257 +3878,676 @@ class Writer:
         if now - self._blocked_since > 1 and not self._complained:
             self._complained = True
             log("store_waiting", error=error)
-        if full := isinstance(error, DiskFull):
-            self.disk.spend_reserve()
-        for operation in [each for each in self._waiting if each.deadline and (full or each.deadline < now)]:
-            self._waiting.remove(operation)
-            if not operation.future.done():
-                operation.future.set_exception(error)
+        if is_full := isinstance(error, DiskFull):
+            async with self._connection:
+                self._make_room()
+        for operation in list(self._waiting):
+            if not operation.is_essential and (is_full or now - operation.submitted > ACCEPT_PATIENCE):
+                self._waiting.remove(operation)
+                if not operation.future.done():
+                    operation.future.set_exception(error)
         await asyncio.sleep(min(max((now - self._blocked_since) / 20, 0.001), 0.25))
 
+    async def tidy(self, *, shrink: bool) -> bool:
+        """Leave no old text in the WAL, and give free pages back, between transactions. False if kept from it."""
+
+        async def step(call: Callable[[], bool]) -> bool:
+            async with self._connection:
+                return await self._in_thread(call)
+
+        with contextlib.suppress(StoreError, Damaged):
+            while shrink and await step(self._store.empty_wal) and await step(self._store.shrink):
+                await asyncio.sleep(0.02)
+        with contextlib.suppress(StoreError):
+            return await step(self._store.empty_wal)
+        return False
+
 
 # ======================================================================================================================
-# METRICS: count events, and serve /metrics and /healthz from threads of their own, which no lock or relay can stall.
+# SCHEDULER: which mail goes next, to which relay, and who is at fault when it is refused. It does no network I/O.
 # ======================================================================================================================
 
-COUNTERS = {  # By event.
-    "accepted": ("accepted", "Recipients taken into the queue."),
-    "sent": ("sent", "Recipients taken by a relay."),
-    "deferred": ("deferred", "Tries that failed and will be repeated."),
-    "failed": ("failed", "Recipients given up on."),
-    "expired": ("expired", "Failed recipients purged after keep_failed."),
-    "uncertain": ("uncertain", "Recipients whose mail may or may not have been delivered."),
-    "duplicate": ("duplicates", "Recipients of mail that was submitted again, and not queued again."),
+MAX_TRANSACTION_RECIPIENTS = 50  # Amazon SES takes no more, and says so only after the dot.
+RUN_LENGTH, LONGEST_RUN = 3, 20
+UNCERTAIN_RUN_LIMIT = 3
+EARLY_PROBES = Rate(10, HOUR)  # Refused probes that new mail may bring forward.
+IDLE_PROBE_INTERVAL = 900
+FEWER_CONNECTIONS_FOR = 60
+SILENCE = 10  # Seconds without a reply after which a connection no longer counts as working.
+ALONE_FOR = 2  # Seconds that other mail waits for a crash suspect, and a suspect for other mail.
+PASSED_OVER_LIMIT = 9  # A lane goes next once it has waited for this many jobs, whatever its priority.
+SENDERS_A_LOOK = 50  # Bounds the work of one search for mail. The next goes on where it stopped.
+
+
+class Clock(Protocol):
+    """The `time` module. Rows hold its `time`, and relays its `monotonic`."""
+
+    def time(self) -> float: ...
+    def monotonic(self) -> float: ...
+
+
+class Health(enum.StrEnum):
+    """A relay's state. Whatever it is, a `Stop` can hold some or all mail back as well."""
+
+    UNKNOWN = enum.auto()
+    UP = enum.auto()
+    DOWN = enum.auto()
+    PAUSED = enum.auto()  # It gets one mail after each pause, until it takes one.
+
+
+class News(enum.Enum):
+    CONNECTED = enum.auto()
+    UNREACHABLE = enum.auto()
+    NEEDS_A_PAUSE = enum.auto()  # It names a quota during the set-up, or leaves mail uncertain again and again.
+    TOOK_MAIL = enum.auto()
+
+
+TRANSITIONS = {  # A state that is not listed stays as it is.
+    News.CONNECTED: {Health.UNKNOWN: Health.UP, Health.DOWN: Health.UP},
+    News.UNREACHABLE: dict.fromkeys(Health, Health.DOWN),
+    News.NEEDS_A_PAUSE: dict.fromkeys(Health, Health.PAUSED),
+    News.TOOK_MAIL: {Health.PAUSED: Health.UP},
 }
-LATENCY_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 1800, 3600, 21600, 86400)
-UNHEALTHY_AFTER = 60
 
 
-class Metrics:
-    def __init__(self, views: Views, relays: Sequence[RelayHealth]) -> None:
-        self._views, self._relays, self._lock = views, relays, threading.Lock()
-        notes = views.notes()
-        self.counts = {name: notes.get(f"count {name}", 0) for name in COUNTERS}
-        self.refusals = {reason: notes.get(f"count rejected {reason}", 0) for reason in Refusal}
-        self.last_cycle = time.time()
-        self.registry = prometheus_client.CollectorRegistry()
-        self._latencies, self._total_latency = [0] * (len(LATENCY_BUCKETS) + 1), 0.0
-        self.registry.register(cast(Any, self))
+class Refused(NamedTuple):
+    """A job's part in a run."""
 
-    def publish(self, events: list[Event]) -> None:
-        """Count events, and log those that have anything to say."""
-        for name, _, recipients, _ in events:
-            if name in self.counts:
-                self.counts[name] += recipients
-        if events:
-            log_events([event for event in events if event.fields])
-
-    def delivered(self, recipients: int, seconds: float) -> None:
-        self._latencies[bisect.bisect_left(LATENCY_BUCKETS, seconds)] += recipients
-        self._total_latency += recipients * seconds
-
-    def refused(self, reason: Refusal, fields: dict[str, object]) -> None:
-        self.refusals[reason] += 1
-        log("rejected", reason=reason, **fields)
-
-    def collect(self) -> Iterator[Metric]:
-        for event, (name, meaning) in COUNTERS.items():
-            yield CounterMetricFamily(f"mailqueued_{name}", meaning, self.counts[event])
-        yield _family(CounterMetricFamily, "rejected", "Refusals given to clients.", "reason", self.refusals)
-        bounds = [*(str(float(bound)) for bound in LATENCY_BUCKETS), "+Inf"]
-        buckets = list(zip(bounds, itertools.accumulate(self._latencies), strict=True))
-        meaning = "Time from acceptance to the relay's 250, for each recipient."
-        yield HistogramMetricFamily("mailqueued_delivery_seconds", meaning, buckets, self._total_latency)
-        with self._lock:
-            counts, oldest = self._views.census(time.time())
-            all_paused = self._views.notes().get("paused")
-        yield _family(GaugeMetricFamily, "queue_messages", "Recipients in the queue.", "state", counts)
-        up = {relay.settings.label: relay.up for relay in self._relays}
-        paused = {relay.settings.label: bool(all_paused or relay.is_slowed(time.monotonic())) for relay in self._relays}
-        yield _family(GaugeMetricFamily, "relay_up", "1 if the last attempt to reach the relay worked.", "relay", up)
-        yield _family(GaugeMetricFamily, "relay_paused", "1 during a slow-down or after `pause`.", "relay", paused)
-        for name, meaning, value in (
-            ("oldest_waiting_seconds", "Age of the oldest queued, sending or deferred mail.", oldest),
-            ("database_bytes", "Size of the database and its WAL.", self._views.file_size()),
-            ("last_cycle_timestamp_seconds", "When the cycle last came round.", self.last_cycle),
-        ):
-            yield GaugeMetricFamily(f"mailqueued_{name}", meaning, value)
-        versions = {"version": __version__, "python": platform.python_version(), "sqlite": apsw.sqlite_lib_version()}
-        build = GaugeMetricFamily("mailqueued_build_info", "Always 1.", labels=list(versions))
-        build.add_metric(list(versions.values()), 1)
-        yield build
+    serial: int
+    mail_id: int
+    flow: tuple[str, str]  # The sender and subject.
+    account: str  # The envelope sender.
+    rows: dict[int, str]  # With their mailboxes.
+    outcome: Outcome
+    is_new: bool  # It has not been refused in this way before.
 
 
-def _family(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:
-    family = kind(f"mailqueued_{name}", meaning, labels=[label])
-    for key, value in values.items():
-        family.add_metric([str(key)], value)
-    return cast(Metric, family)
+def run_length(run: Iterable[Refused]) -> int:
+    """Different mails, to different recipients."""
+    mails: set[int] = set()
+    mailboxes: set[str] = set()
+    for each in run:
+        if each.is_new and each.mail_id not in mails and not mailboxes.issuperset(each.rows.values()):
+            mails.add(each.mail_id)
+            mailboxes.update(each.rows.values())
+    return len(mails)
 
 
-class MetricsServer(socketserver.ThreadingTCPServer):
-    daemon_threads = True
+@dataclass(eq=False)
+class Stop:
+    """A run has shown that a relay refuses one envelope sender, or all. Only probes go there, until one is taken."""
 
-    def __init__(self, listener: socket.socket, metrics: Metrics, seconds_stalled: Callable[[], float]) -> None:
-        super().__init__(listener.getsockname(), MetricsRequest, bind_and_activate=False)
-        self.socket.close()
-        self.socket, self.metrics, self.seconds_stalled = listener, metrics, seconds_stalled
+    symptom: str
+    fails_over: bool
+    is_slow_down: bool
+    refusals: int = 0  # Of the probes that fell due by themselves.
+    serial: int = 0  # Of the run's first job. Only a later job that is taken proves anything.
+    probe: Job | None = None
+    probe_is_early: bool = False
+    probe_at: float = 0.0
+    last_refusal: float = -math.inf
+    needed_until: float = 0.0
+    flows: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # Those refused,
+    domains: set[str] = dataclasses.field(default_factory=set)  # and the domains that they were for.
+    arrivals: dict[int, float] = dataclasses.field(default_factory=dict)  # The latest new rows, and when they came.
+    early_refusals: deque[float] = dataclasses.field(default_factory=lambda: deque(maxlen=EARLY_PROBES.limit))
 
-    def handle_error(self, request: object, client_address: object) -> None:
-        if not isinstance(error := sys.exception(), OSError) and error:
-            log_error("serving metrics", error)
+    def next_probe(self) -> float:
+        if self.probe:  # One on a silent connection must not be the last.
+            return self.probe.claimed + max(SILENCE, REFUSAL_BACKOFF.delay(self.refusals))
+        if not self.arrivals:
+            return self.probe_at
+        early = min(self.last_refusal + 10, min(self.arrivals.values()) + 20)
+        if len(self.early_refusals) == EARLY_PROBES.limit:
+            early = max(early, self.early_refusals[0] + EARLY_PROBES.seconds)
+        return min(early, self.probe_at)
 
+    def note(self, refused: Refused) -> None:
+        self.flows.add(refused.flow)
+        self.domains.update(map(domain_of, refused.rows.values()))
 
-class MetricsRequest(http.server.BaseHTTPRequestHandler):
-    server: MetricsServer
-    timeout = 10
-
-    def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
-        status, content_type, body = 404, "text/plain; charset=utf-8", b"try /metrics or /healthz\n"
-        if path == "/metrics":
-            status, body = 200, prometheus_client.generate_latest(self.server.metrics.registry)
-            content_type = "text/plain; version=0.0.4; charset=utf-8"
-        elif path == "/healthz":
-            stalled = self.server.seconds_stalled() > UNHEALTHY_AFTER
-            status, body = (503, b"the cycle has stalled\n") if stalled else (200, b"ok\n")
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, format: str, *args: object) -> None:
-        """Scrapes are not events."""
-
-
-# ======================================================================================================================
-# RELAY LOGIN: the certificates, passwords and OAuth tokens that open a relay. Secrets are read when used.
-# ======================================================================================================================
-
-TOKEN_TIMEOUT = 20
+    def refuse_probe(self, now: float) -> None:
+        self.last_refusal = now
+        if self.probe_is_early:
+            self.early_refusals.append(now)
+        else:
+            self.refusals += 1
+            self.probe_at = now + REFUSAL_BACKOFF.delay(self.refusals)
 
 
-def outage(step: Step, text: str) -> Trouble:
-    return Trouble(Outcome(Verdict.OUTAGE, text, step))
+class Relay:
+    """What is known of one relay. Its times are monotonic."""
 
+    def __init__(self, settings: RelaySettings, clock: Clock, publish: Publish) -> None:
+        self.settings, self._clock, self._publish = settings, clock, publish
+        self.state = Health.UNKNOWN
+        self.outage = UNTRIED  # Why it is down.
+        self.last_error, self.last_error_time = "", 0.0
+        self.was_tried = False  # Since the start, a jump of the clock, or an operator's `retry` while it was down.
+        self.probe_at = self.resume_at = 0.0  # When to connect, with or without mail; when a pause ends.
+        self.crowded_at = -math.inf  # When it last refused one connection more.
+        self.jobs: set[Job] = set()
+        self.last_taken = 0  # The serial of the latest job that it took.
+        self.uncertain_run = 0
+        self.stops: dict[str, Stop] = {}  # By envelope sender, or ANY_SENDER.
+        self.runs: dict[str, list[Refused]] = {}  # The same.
+        self.disproofs: dict[str, tuple[int, float]] = {}  # By symptom: how often a taken mail has followed, and when.
+        self.passed_over: Counter[str] = Counter()  # By lane.
+        self.last_sender: dict[str, str] = {}  # By lane.
+        self._failures: Counter[Backoff] = Counter()
+        self._up_since, self._ceiling = 0.0, 0
+        self._offers: deque[tuple[float, int]] = deque()  # When recipients in the rate's window were finished.
+        self._offered = 0
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: object, **kwargs: object) -> None:
-        """A redirect could lead away from HTTPS."""
+    def log(self, event: str, **fields: object) -> None:
+        self._publish([Event(event, {"relay": self.settings.label, **fields})])
 
+    def note_error(self, outcome: Outcome) -> None:
+        self.last_error, self.last_error_time = str(outcome), self._clock.time()
 
-class RelayLogin:
-    """Shared by all connections to one relay, so that one token fetch serves them all."""
+    def learn(self, news: News, outcome: Outcome = UNTRIED, began: float | None = None) -> None:
+        """A delay runs from when the attempt `began`, so that a stalled one does not put off the next."""
+        now, before = self._clock.monotonic(), self.state
+        if before is Health.PAUSED and now < self.resume_at and news is not News.UNREACHABLE:
+            return  # From a connection that was at work before the pause.
+        self.state, self.was_tried = TRANSITIONS[news].get(before, before), True
+        self.probe_at = now + IDLE_PROBE_INTERVAL
+        if news is News.UNREACHABLE:
+            if before is Health.UP and now - self._up_since > OUTAGE_BACKOFF.longest:
+                self._failures.clear()
+            backoff = LOGIN_BACKOFF if outcome.step is Step.LOGIN and outcome.code >= 400 else OUTAGE_BACKOFF
+            self.probe_at, self.crowded_at = (began or now) + self._next_delay(backoff, outcome), -math.inf
+            if before is not Health.DOWN or outcome != self.outage:
+                self.log("relay_down", error=outcome)
+            self.outage = outcome
+        elif news is News.NEEDS_A_PAUSE:
+            self.resume_at = self.probe_at = now + (delay := self._next_delay(REFUSAL_BACKOFF, outcome))
+            self.log("relay_paused", seconds=delay, error=outcome)
+        elif news is News.TOOK_MAIL:
+            self._failures.clear()
+            self.uncertain_run = 0
+        if self.state is Health.UP and before is not Health.UP:
+            self._up_since = now
+            self.log("relay_up")
 
-    def __init__(self, settings: RelaySettings) -> None:
-        self.settings = settings
-        self.admitted = False  # The relay has taken our login, or a recipient without one.
-        self._token, self._renew_at = "", 0.0
-        self._fetch: asyncio.Task[str] | None = None
-        self._secrets: tuple[str, ...] = ()  # As last used.
-        self._rotated: dict[str, str] = {}  # The provider's successor to the configured refresh token.
+    def _next_delay(self, backoff: Backoff, outcome: Outcome) -> float:
+        self.note_error(outcome)
+        self._failures[backoff] += 1
+        return backoff.delay(self._failures[backoff])
 
-    @functools.cached_property
-    def tls_context(self) -> ssl.SSLContext:
-        try:
-            return ssl.create_default_context(cafile=self.settings.ca_file)
-        except OSError as error:
-            raise outage(Step.TLS, f"cannot load ca_file {self.settings.ca_file}: {describe(error)}") from None
+    def try_now(self) -> None:
+        self.resume_at = 0
+        if self.state is Health.DOWN:
+            self.probe_at, self.was_tried = 0, False
+        for stop in self.stops.values():
+            stop.probe_at = 0
 
-    def _read_secrets(self) -> tuple[str, ...]:
-        relay, oauth = self.settings, self.settings.oauth
-        try:
-            if not oauth:
-                return (read_secret(relay.password, relay.password_file),)
-            client_secret = read_secret(oauth.client_secret, oauth.client_secret_file)
-            return client_secret, read_secret(oauth.refresh_token, oauth.refresh_token_file)
-        except OSError as error:
-            problem = f"cannot read {error.filename}: {describe(error)}"
-        except UnicodeDecodeError:
-            problem = "a secret file is not UTF-8 text"
-        raise outage(Step.TOKEN if oauth else Step.LOGIN, problem)
+    def is_open(self, now: float) -> bool:
+        return self.state is not Health.DOWN and now >= self.resume_at
 
-    def secrets_changed(self) -> bool:
-        before = self._secrets
-        with contextlib.suppress(Trouble):
-            self._secrets = self._read_secrets()
-        return bool(before) and self._secrets != before
+    def connections(self, now: float) -> int:
+        return self._ceiling if now < self.crowded_at + FEWER_CONNECTIONS_FOR else self.settings.connections
 
-    def password(self) -> str:
-        self._secrets = self._read_secrets()
-        return self._secrets[0]
+    def use_fewer(self, connections: int) -> None:
+        self._ceiling, self.crowded_at = connections, self._clock.monotonic()
 
-    def redact(self, text: str, *more: str) -> str:
-        """Servers have been known to echo what they refuse."""
-        secrets = {*more, *self._secrets, *self._rotated.values(), self._token} - {""}
-        for secret in sorted(secrets | {urllib.parse.quote_plus(secret) for secret in secrets}, key=len, reverse=True):
-            whole_word = rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])"
-            text = re.sub(whole_word if len(secret) < 8 else re.escape(secret), "[secret]", text)
-        return text
+    def count_offers(self, offers: Iterable[tuple[float, int]], *, anew: bool = False) -> None:
+        if anew:
+            self._offers, self._offered = deque(), 0
+        for offer in offers:
+            self._offers.append(offer)
+            self._offered += offer[1]
 
-    def refused(self, token: str) -> None:
-        if token == self._token:
-            self._renew_at = 0
+    def room(self, rank: int, now: float) -> int:
+        """How many recipients of this priority the next transaction may have."""
+        is_wary = self.uncertain_run >= UNCERTAIN_RUN_LIMIT
+        if self.state is Health.PAUSED and any(is_wary or now - job.claimed < SILENCE for job in self.jobs):
+            return 0
+        if not (rate := self.settings.rate):
+            return MAX_TRANSACTION_RECIPIENTS
+        while self._offers and self._offers[0][0] <= now - rate.seconds:
+            self._offered -= self._offers.popleft()[1]
+        limit = rate.limit - (rate.limit // 10 if rate.seconds > 60 and PRIORITIES[rank] == "low" else 0)
+        return min(MAX_TRANSACTION_RECIPIENTS, limit - self._offered - sum(job.cost for job in self.jobs))
 
-    async def token(self) -> str:
-        if time.monotonic() < self._renew_at:
-            return self._token
-        if not self._fetch or self._fetch.done():
-            self._fetch = asyncio.create_task(asyncio.to_thread(self._fetch_token))
-        return await asyncio.shield(self._fetch)
+    def deadlines(self) -> Iterator[float]:
+        yield from (self.probe_at, self.resume_at, *(stop.next_probe() for stop in self.stops.values()))
+        if self._offers and self.settings.rate:
+            yield self._offers[0][0] + self.settings.rate.seconds
 
-    def _fetch_token(self) -> str:
-        oauth = cast(OAuthSettings, self.settings.oauth)
-        client_secret, refresh_token = self._secrets = self._read_secrets()
-        form = {
-            "grant_type": "refresh_token" if refresh_token else "client_credentials",
-            "client_id": oauth.client_id,
-            "client_secret": client_secret,
-            "refresh_token": self._rotated.get(refresh_token, refresh_token),
-            "scope": oauth.scope,
+    def summary(self) -> dict[str, Any]:
+        """For operators, and for the next run."""
+        refusing = [stop for stop in self.stops.values() if stop.refusals or stop.early_refusals]
+        is_paused = self.state is Health.PAUSED and (self.jobs or self._clock.monotonic() < self.resume_at + 5)
+        state = Health.UP if self.state is Health.PAUSED and not is_paused else self.state
+        return {
+            "name": self.settings.label,
+            "state": "refusing" if refusing and state is Health.UP else state.value,
+            "last_error": self.last_error or None,
+            "last_error_time": sql_time(int(self.last_error_time)) if self.last_error else None,
+            "refusing": max((1 + (self.last_taken <= stop.serial) for stop in refusing), default=0),
+            "slowed": bool(is_paused) or any(stop.is_slow_down for stop in refusing),
+            "stops": {key: [each.symptom, each.fails_over, each.is_slow_down] for key, each in self.stops.items()},
         }
-        began = time.monotonic()
-        status, answer = self._post(oauth.token_url, {key: value for key, value in form.items() if value})
-        token = answer.get("access_token")
-        if status != 200 or not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token):
-            reason = ": ".join(str(answer[key]) for key in ("error", "error_description") if key in answer)
-            reason = " ".join(self.redact(reason).split())[:500] or "no access token"
-            raise outage(Step.TOKEN, f"the token endpoint answered HTTP {status}: {reason}")
-        if refresh_token and isinstance(successor := answer.get("refresh_token"), str):
-            self._rotated = {refresh_token: successor}
-        stated = str(answer.get("expires_in"))
-        lifetime = float(stated) if re.fullmatch(r"\d+(\.\d+)?", stated) else 600
-        self._token, self._renew_at = token, began + max(lifetime - 300, lifetime / 2)
-        return token
 
-    def _post(self, url: str, form: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
-        try:
-            context = ssl.create_default_context()
-            if self.settings.ca_file:
-                context.load_verify_locations(self.settings.ca_file)
-            local = is_loopback(urllib.parse.urlsplit(url).hostname or "")
-            proxies = urllib.request.ProxyHandler({} if local else None)
-            opener = urllib.request.build_opener(proxies, urllib.request.HTTPSHandler(context=context), _NoRedirects)
-            try:
-                response = opener.open(url, urllib.parse.urlencode(form).encode(), TOKEN_TIMEOUT)
-            except urllib.error.HTTPError as refusal:
-                response = refusal
-            with response:
-                status, body = response.status, response.read(2**20)
-        except (OSError, http.client.HTTPException) as error:
-            reason = self.redact(str(getattr(error, "reason", error)))
-            raise outage(Step.TOKEN, f"cannot reach the token endpoint: {reason}") from None
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(answer := json.loads(body), dict):
-                return status, answer
-        return status, {}
+
+class Pick(NamedTuple):
+    id: int
+    lane: str
+    sender: str
+    room: int
+    stop: Stop | None = None  # Whose probe it would be.
+
+
+class Chore(NamedTuple):
+    """`find` is tried on the reading connection, and only if it finds ids again under the write lock, with `act`."""
+
+    find: Callable[[Store], list[int]]
+    act: Callable[[list[int]], None]
+
+
+class Scheduler:
+    """Its methods that write to the store run as the writer's operations. Those that only look are handed a reader."""
+
+    def __init__(self, store: Store, clock: Clock, publish: Publish) -> None:
+        self.relays: list[Relay] = []
+        self.is_paused = True  # Until the cycle has read the notes.
+        self._store, self._clock, self._publish = store, clock, publish
+        self._routes: dict[str, list[Relay]] = {}
+        self._serials = itertools.count(1)
+        self._skew = clock.time() - clock.monotonic()
+        self._next_poll = 0.0
+        self._intake_began = -math.inf
+        self._alone: tuple[object, float] = (None, 0)  # Who alone may start work, and until when.
+
+    def configure(self, router: Router, reader: Store) -> None:
+        """Take these settings. What is known of a relay that keeps its name stays known."""
+        self._router, known = router, {relay.settings.label: relay for relay in self.relays}
+        saved = {each["name"]: each for each in json.loads(reader.notes().get("relays", "[]"))}
+        self.relays = []
+        for settings in router.settings.relay:
+            if not (relay := known.get(settings.label)):
+                relay = Relay(settings, self._clock, self._publish)
+                if last := saved.get(settings.label):
+                    relay.stops = {key: Stop(*stop) for key, stop in last["stops"].items()}
+                    relay.last_error = last["last_error"] or ""
+                    relay.last_error_time = parse_sql_time(last["last_error_time"]) or 0
+            elif dataclasses.replace(relay.settings, rate=settings.rate, connections=settings.connections) != settings:
+                relay.try_now()
+            if relay.settings.rate != settings.rate or settings.label not in known:
+                offers = [
+                    (min(when - self._skew, self._clock.monotonic()), n) for when, n in reader.offers(settings.label)
+                ]
+                relay.count_offers(offers, anew=True)
+            relay.settings = settings
+            self.relays.append(relay)
+        routes = router.settings.routes
+        self._routes = {route: [each for each in self.relays if each.settings in routes[route]] for route in routes}
+
+    @property
+    def may_have_mail(self) -> bool:
+        return bool(self._store.lanes)
+
+    def next_deadline(self) -> float:
+        now = self._clock.monotonic()
+        return min((when for relay in self.relays for when in relay.deadlines() if when > now), default=math.inf)
+
+    # What goes next
+
+    def _account(self, relay: Relay, sender: str) -> str:
+        return (relay.settings.rewrite_from or self._router.public_sender(sender)).lower()
+
+    def _stop_for(self, relay: Relay, sender: str) -> Stop | None:
+        return relay.stops.get(ANY_SENDER) or relay.stops.get(self._account(relay, sender)) if relay.stops else None
+
+    def _relays_of(self, lane: str) -> list[Relay]:
+        _, skipped, route = Lane.of(lane)
+        return self._routes.get(route, [])[skipped:]
+
+    def _carrier(self, lane: str, sender: str, now: float) -> Relay | None:
+        """The relay that this sender's mail in this lane is for, just now."""
+        for relay in self._relays_of(lane):
+            if relay.is_open(now):
+                if not (stop := self._stop_for(relay, sender)) or stop.next_probe() <= now:
+                    return relay
+                if not stop.fails_over:
+                    break
+        return None
+
+    def _pick(self, store: Store, relay: Relay) -> Pick | None:
+        """Higher priorities go first, lanes of one priority take turns, and so do a lane's senders."""
+        now, waited = self._clock.monotonic(), relay.passed_over
+        if self.is_paused or not relay.is_open(now):
+            return None
+        self._note_arrivals(now)
+        for stop in relay.stops.values():
+            if stop.next_probe() <= now and (probe := self._pick_probe(store, relay, stop, now)):
+                return probe
+        lanes = [] if ANY_SENDER in relay.stops else list(self._store.lanes)
+        lanes.sort(key=lambda lane: (waited[lane] < PASSED_OVER_LIMIT and Lane.of(lane).rank + 1, -waited[lane]))
+        for lane in lanes:
+            first = next(
+                (each for each in self._relays_of(lane) if each is relay or (each.is_open(now) and not each.stops)),
+                None,
+            )
+            if first is not relay or (room := relay.room(Lane.of(lane).rank, now)) <= 0:
+                continue
+            sender = None
+            for sender, id in itertools.islice(store.senders(lane, relay.last_sender.get(lane)), SENDERS_A_LOOK):
+                if self._carrier(lane, sender, now) is relay and not self._stop_for(relay, sender):
+                    return Pick(id, lane, sender, room)
+                relay.last_sender[lane] = sender
+            if sender is None:
+                store.lanes.discard(lane)
+        return None
+
+    def _stopped_senders(self, store: Store, relay: Relay, stop: Stop) -> Iterator[tuple[str, str]]:
+        """Lanes and senders in which the stop may be holding mail back."""
+        for lane in sorted(lane for lane in self._store.lanes if relay in self._relays_of(lane)):
+            waiting = (sender for sender, _ in itertools.islice(store.senders(lane, None), SENDERS_A_LOOK))
+            for sender in dict.fromkeys([*waiting, *(sender for sender, _ in stop.flows)]):
+                if stop in (relay.stops.get(ANY_SENDER), relay.stops.get(self._account(relay, sender))):
+                    yield lane, sender
+
+    def _pick_probe(self, store: Store, relay: Relay, stop: Stop, now: float) -> Pick | None:
+        """The waiting mail least like what has been refused. A probe that new mail brought forward is new mail."""
+        ids = list(stop.arrivals)
+        for lane, sender in itertools.islice(self._stopped_senders(store, relay, stop), SENDERS_A_LOOK):
+            ids += store.waiting_from(lane, sender, 20 + min(stop.refusals, BATCH))
+        best: list[tuple[tuple[object, ...], Pick]] = []
+        for row in store.entries(dict.fromkeys(ids), "placing"):
+            lane, is_old = row.lane or "", row.id not in stop.arrivals
+            if lane and self._carrier(lane, row.sender, now) is relay and self._stop_for(relay, row.sender) is stop:
+                is_like = (
+                    (row.sender, row.subject) in stop.flows,
+                    domain_of(row.mailbox or row.recipient) in stop.domains,
+                )
+                if (room := relay.room(Lane.of(lane).rank, now)) > 0:
+                    rank = (is_old and now < stop.probe_at, row.attempts > 0, sum(is_like), is_old, row.attempts)
+                    best.append((rank, Pick(row.id, lane, row.sender, room, stop)))
+        return min(best, key=operator.itemgetter(0))[1] if best else None
+
+    def _note_arrivals(self, now: float) -> None:
+        while self._store.arrivals:
+            id, sender = self._store.arrivals.popleft()
+            for relay in self.relays:
+                if (stop := self._stop_for(relay, sender)) and relay in self._routes.get(
+                    self._router.route(sender) or "", []
+                ):
+                    stop.arrivals[id] = now
+                    if len(stop.arrivals) > 100:
+                        del stop.arrivals[next(iter(stop.arrivals))]
+
+    def has_work(self, store: Store, relay: Relay) -> bool:
+        return self._pick(store, relay) is not None
+
+    def claim(self, relay: Relay) -> Job | None:
+        """Take the next job in flight. It must come back to `finish`, or to `release` if the commit fails."""
+        for _ in range(BATCH):  # Some rows turn out to be damaged, or to need placing anew.
+            if not (pick := self._pick(self._store, relay)):
+                break
+            job, crashes = self._store.read_job(pick.id, pick.lane, pick.room)
+            if job:
+                if not self._may_start(relay, job.mail_id if crashes >= SUSPECT_CRASHES else None):
+                    break
+                self._store.mark(list(job.rows))
+                self._start(relay, job, pick)
+                return job
+        return None
+
+    def _start(self, relay: Relay, job: Job, pick: Pick) -> None:
+        job.serial, job.claimed = next(self._serials), self._clock.monotonic()
+        relay.jobs.add(job)
+        relay.last_sender[pick.lane] = pick.sender
+        for lane in self._store.lanes:
+            relay.passed_over[lane] = 0 if lane == pick.lane else relay.passed_over[lane] + 1
+        if stop := pick.stop:
+            stop.probe, stop.probe_is_early = job, job.claimed < stop.probe_at
+            if stop.arrivals.pop(pick.id, None) is None and stop.probe_is_early:
+                stop.arrivals.clear()  # They have all left by another way.
+        for earlier in itertools.takewhile(lambda each: each is not relay, self._relays_of(pick.lane)):
+            if stop := self._stop_for(earlier, job.sender):
+                stop.needed_until = job.claimed + HOUR  # Mail that fails over does not wait, but the stop is in use.
+
+    def release(self, relay: Relay, job: Job) -> Stop | None:
+        """Forget that a job is in flight, and return the stop that it was a probe for."""
+        relay.jobs.discard(job)
+        if self._alone[0] == job.mail_id:
+            self._alone = (None, 0)
+        for stop in relay.stops.values():
+            if stop.probe is job:
+                stop.probe = None
+                return stop
+        return None
+
+    # Crash suspects
+
+    def _may_start(self, who: object, suspect: int | None) -> bool:
+        """A suspect goes alone, so that the next crash is telling. Nothing waits long for a silent connection.
+
+        `suspect` is its mail_id, or minus its id if it is not mail yet.
+        """
+        now = self._clock.monotonic()
+        if now < self._alone[1] and self._alone[0] is not who:
+            return False
+        if suspect is None:
+            return True
+        began = [self._intake_began, *(job.claimed for relay in self.relays for job in relay.jobs)]
+        is_quiet = now - max(began) > ALONE_FOR
+        self._alone = (suspect if is_quiet else who, now + ALONE_FOR)
+        if is_quiet:
+            self._store.set_notes({"alone": suspect})
+        return is_quiet
+
+    def claim_unplaced(self, batch: int, *, has_room: bool) -> tuple[list[Unplaced], bool]:
+        """Place rows that are mail already, and take others in flight for the intake. True if anything was done.
+
+        Making mail copies a row's text. Without room on the disk, that is done only as fast as the mail leaves.
+        """
+        rows = self._store.unplaced(batch)
+        self._store.place(placed := [row.id for row in rows if row.mail_id is not None], self._clock.time())
+        rows = [row for row in rows if row.mail_id is None]
+        if not has_room:
+            is_ready = any(relay.state is Health.UP and not relay.jobs for relay in self.relays)
+            rows = rows[: is_ready and not (self.is_paused or self.may_have_mail)]
+        suspects = [row for row in rows if row.crashes >= SUSPECT_CRASHES][:1]
+        if not (rows and self._may_start(self, -suspects[0].id if suspects else None)):
+            return [], bool(placed)
+        self._intake_began = self._clock.monotonic()
+        self._store.mark([row.id for row in suspects or rows])
+        return suspects or rows, True
+
+    def end_intake(self, rows: Sequence[Unplaced]) -> None:
+        self._intake_began = -math.inf
+        if rows and self._alone[0] == -rows[0].id:
+            self._alone = (None, 0)
+
+    # Who is at fault
+
+    def finish(self, relay: Relay, job: Job) -> Callable[[], None]:
+        """Learn from a job's outcomes. Return the operation that records them."""
+        now, label, probed = self._clock.time(), relay.settings.label, self.release(relay, job)
+        sent = [id for id, outcome in job.outcomes.items() if outcome.verdict is Verdict.SENT]
+        unsent = (
+            {id: job.outcomes.get(id, UNTRIED) for id in job.rows if id not in sent}
+            if len(sent) < len(job.rows)
+            else {}
+        )
+        undo: list[Refused] = []
+        if sent:
+            self._took(relay, job, sent, now)
+            unsent = {id: outcome._replace(symptom="") for id, outcome in unsent.items()}
+        elif uncertain := next((each for each in unsent.values() if each.verdict is Verdict.UNCERTAIN), None):
+            relay.uncertain_run += 1
+            if relay.uncertain_run >= UNCERTAIN_RUN_LIMIT:
+                relay.learn(News.NEEDS_A_PAUSE, uncertain)
+        elif evidence := [outcome for outcome in unsent.values() if outcome.symptom]:
+            outcome = min(evidence, key=lambda each: each.step is Step.RCPT)
+            undo = self._refused(relay, job, outcome, probed)
+            for id in undo[-1].rows if undo else ():
+                unsent[id] = unsent[id]._replace(verdict=Verdict.STRANDED)
+        offered = min(len(sent) + sum(bool(outcome.step) for outcome in unsent.values()), job.cost)
+        if counts := bool(offered and relay.settings.rate):
+            relay.count_offers([(self._clock.monotonic(), offered)])
+        failover = self._failover(relay, job.lane) if unsent else ""
+
+        def record() -> None:
+            if sent:
+                self._store.record_sent(job, sent, label, now)
+            if unsent:
+                self._store.settle(unsent, now, label, failover)
+            for each in undo[:-1]:
+                self._store.strand(each.rows, symptom_mark(label, each.outcome.symptom), now)
+            if counts:
+                self._store.record_offer(label, offered, now)
+
+        return record
+
+    def _failover(self, relay: Relay, lane: str) -> str:
+        relays = self._routes.get(Lane.of(lane).route, [])
+        return str(Lane.of(lane)._replace(skipped=relays.index(relay) + 1)) if relay in relays[:-1] else ""
+
+    def _took(self, relay: Relay, job: Job, ids: Sequence[int], now: float) -> None:
+        rest, seconds = {"relay": relay.settings.label, "reply": job.outcomes[ids[0]].text}, max(now - job.accepted, 0)
+        lines = (log_fields(id, job.sender, job.rows[id].name, job.message_id, job.rcpt_to[id]) | rest for id in ids)
+        self._publish([Event("sent", fields, 1, seconds) for fields in lines])
+        relay.learn(News.TOOK_MAIL)
+        relay.last_taken = max(relay.last_taken, job.serial)
+        for key in (self._account(relay, job.sender), ANY_SENDER) if relay.runs or relay.stops else ():
+            run = relay.runs.pop(key, [])
+            if later := [each for each in run if each.serial > job.serial]:
+                relay.runs[key] = later
+            if len(later) < len(run) and key != ANY_SENDER and run[0].outcome.step is Step.RCPT:
+                symptom = run[0].outcome.symptom
+                relay.disproofs[symptom] = (self._disproofs(relay, symptom) + 1, self._clock.monotonic())
+            if key in relay.stops and job.serial > relay.stops[key].serial:
+                del relay.stops[key]
+                relay.log("relay_resumed", sender=key)
+                if key == ANY_SENDER:
+                    relay.try_now()
+
+    def _disproofs(self, relay: Relay, symptom: str) -> int:
+        count, when = relay.disproofs.get(symptom, (0, 0.0))
+        return count if self._clock.monotonic() - when < 600 else 0
+
+    def _refused(self, relay: Relay, job: Job, outcome: Outcome, probed: Stop | None) -> list[Refused]:
+        """Weigh a refusal. Return those that are now blamed on the relay, this one last, or none."""
+        rows = {id: job.rows[id].mailbox for id, each in job.outcomes.items() if each.symptom == outcome.symptom}
+        mark, account = symptom_mark(relay.settings.label, outcome.symptom), self._account(relay, job.sender)
+        is_new = any(mark not in job.rows[id].symptoms for id in rows)
+        refused = Refused(job.serial, job.mail_id, (job.sender, job.subject), account, rows, outcome, is_new)
+        if (stop := probed or self._stop_for(relay, job.sender)) and (probed or stop.symptom == outcome.symptom):
+            stop.note(refused)
+            if probed:
+                stop.refuse_probe(self._clock.monotonic())
+                relay.note_error(outcome)
+                relay.log("relay_refusing", error=outcome, seconds=round(stop.probe_at - self._clock.monotonic()))
+            return [refused]
+        blamed: dict[int, Refused] = {}
+        # On a list with many unknown recipients, three in a row is chance. The more that shows, the more it takes.
+        needed = min(RUN_LENGTH + self._disproofs(relay, outcome.symptom) // 2, LONGEST_RUN)
+        for key in (account, ANY_SENDER):
+            run = relay.runs.pop(key, [])
+            if not run or run[0].outcome.symptom == outcome.symptom or is_new:
+                run = [*(each for each in run[-200:] if each.outcome.symptom == outcome.symptom), refused]
+            relay.runs[key] = run
+            is_wide_enough = key != ANY_SENDER or len({each.account for each in run}) > 1
+            if run[-1] is refused and is_wide_enough and key not in relay.stops and run_length(run) >= needed:
+                self._begin_stop(relay, key, run)
+                blamed |= {each.serial: each for each in run[:-1]}
+        if len(relay.runs) > 1000:  # Some lists give each mail a sender of its own.
+            del relay.runs[next(iter(relay.runs))]
+        return [*blamed.values(), refused] if blamed else []
+
+    def _begin_stop(self, relay: Relay, key: str, run: Sequence[Refused]) -> None:
+        outcome = run[-1].outcome
+        # One flow's 5xx at the end of data may be about its content, which must not endanger the spare's account.
+        may_be_content = outcome.verdict is Verdict.PERMANENT and outcome.step is Step.DOT
+        fails_over = not may_be_content or len({each.flow for each in run}) > 1
+        stop = relay.stops[key] = Stop(outcome.symptom, fails_over, outcome.verdict is Verdict.SLOW_DOWN)
+        stop.serial = min(each.serial for each in run)
+        for each in run:
+            stop.note(each)
+        relay.note_error(outcome)
+        relay.log("relay_stopped", sender=key, error=outcome)
+
+    # What time brings
+
+    def look(self, reader: Store) -> None:
+        """Take in what other programs have done to the waiting rows."""
+        now = self._clock.monotonic()
+        self._store.lanes.update(reader.waiting_lanes())
+        self._note_arrivals(now)
+        for relay in self.relays:
+            for key, stop in list(relay.stops.items()):
+                waiting = (reader.waiting_from(*each, 1) for each in self._stopped_senders(reader, relay, stop))
+                if not stop.needed_until or self.is_paused or relay.jobs or any(waiting):
+                    stop.needed_until = max(stop.needed_until, now + 2)  # Its rows may be between two states.
+                elif now > stop.needed_until:
+                    del relay.stops[key]
+                    relay.log("relay_resumed", sender=key)
+
+    def clock_has_jumped(self) -> bool:
+        before, self._skew = self._skew, self._clock.time() - self._clock.monotonic()
+        if has_jumped := abs(self._skew - before) > 5:
+            self._next_poll = 0
+            for relay in self.relays:
+                relay.probe_at, relay.was_tried = 0, False
+        return has_jumped
+
+    def chores(self, reader: Store, shortfall: int = 0) -> list[Chore]:
+        """Those that have something to do. `shortfall` is the bytes that the disk lacks."""
+        store, now, queue = self._store, self._clock.time(), self._store.queue
+        wake, revive = functools.partial(store.wake, now=now), functools.partial(store.revive, now=now)
+        chores = [Chore(lambda each: each.due([State.QUEUED, State.SCHEDULED], now), wake)]
+        up = [route for route, relays in self._routes.items() if any(each.state is Health.UP for each in relays)]
+        if up:
+            chores.append(Chore(lambda each: each.struck_by_outage(up), revive))
+        for lane in () if self.is_paused else store.lanes:
+            relays = self._routes.get(Lane.of(lane).route, [])
+            if relays and all(relay.state is Health.DOWN and relay.was_tried for relay in relays):
+                chores.append(
+                    Chore(functools.partial(Store.waiting, lane=lane), functools.partial(self._strike, relays[0]))
+                )
+        chores.append(self._forgetting(Kept, 0 if shortfall else max(queue.keep_sent, 5)))
+        if shortfall and shortfall > reader.free_bytes():
+            chores.append(Chore(Store.history_to_spare, functools.partial(store.forget, History)))
+        found = [chore for chore in chores if chore.find(reader)]
+        # Nothing is given up or purged before each relay has been tried, and what an outage struck has been revived.
+        if self._clock.monotonic() >= self._next_poll and all(relay.was_tried for relay in self.relays):
+            polled = [
+                chore for chore in self._poll(Chore(lambda each: self._due(each, up, now), wake)) if chore.find(reader)
+            ]
+            self._next_poll = 0 if polled else self._clock.monotonic() + queue.poll_interval
+            found += polled
+        return found
+
+    @staticmethod
+    def _due(store: Store, up: Sequence[str], now: float) -> list[int]:
+        is_reviving = up and store.struck_by_outage(up)
+        return [] if is_reviving else store.due([State.DEFERRED, State.FAILED], now)
+
+    def _poll(self, retries: Chore) -> Iterator[Chore]:
+        queue = self._store.queue
+        yield retries
+        yield self._forgetting(Seen, queue.duplicate_window)
+        yield self._forgetting(Repeat, queue.repeat_limit.seconds if queue.repeat_limit else 0)
+        yield self._forgetting(Offer, max((each.settings.rate or Rate(0, 0)).seconds for each in self.relays))
+        # In steps of up to an hour, so that an idle daemon does not write at every poll.
+        step = min(max(queue.keep_history / 24, 1), HOUR)
+        yield self._forgetting(History, queue.keep_history + (self._clock.time() % step if queue.keep_history else -1))
+
+    def _forgetting(self, table: Any, age: float) -> Chore:
+        before = self._clock.time() - age
+        return Chore(lambda each: each.old_entries(table, before), functools.partial(self._store.forget, table))
+
+    def _strike(self, relay: Relay, ids: list[int]) -> None:
+        """With all its relays down, due mail spends a try without a connection each."""
+        self._store.settle(dict.fromkeys(ids, relay.outage), self._clock.time(), relay.settings.label)
 
 
 # ======================================================================================================================
-# RELAY WIRE: bytes to a relay and replies from it, with a deadline on every wait. It gives no reply a meaning.
+# RELAY CLIENT: the SMTP dialogue with a relay, with a deadline on every wait. It never sees the store.
 # ======================================================================================================================
 
 # Seconds. Those of a transaction are RFC 5321 4.5.3.2's. The others are short, so that a relay's return is seen soon.
@@ -3277,6 +4562,10 @@ TIMEOUTS = {
     Step.QUIT: 2,
 }
 MAX_REPLY = 64 * 1024
+CONNECTION_LIFETIME = 300  # Logins and tokens lapse, and load balancers retire their hosts.
+_is_obsolete_tls = re.compile(
+    r"HANDSHAKE_FAILURE|PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL|CIPHER|TOO_SMALL|too weak"
+).search
 _REPLY_LINE = re.compile(r"([2-5]\d\d)(?:([ -])(.*))?", re.DOTALL | re.ASCII)
 
 
@@ -3326,6 +4615,8 @@ class ReplyParser:
 
 
 class Wire(asyncio.Protocol):
+    """Bytes to a relay and replies from it. It gives no reply a meaning."""
+
     transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -3406,39 +4697,92 @@ class Wire(asyncio.Protocol):
             await self._wait(step, self._replies.__len__)
         if self._replies:
             return self._replies.popleft()
-        raise Trouble(Outcome(without_reply(step), self.ended or "", step))
+        raise Abandoned(without_reply(step, self.ended or ""))
 
     async def ask(self, step: Step, command: str) -> Reply:
         self.write(command.encode() + CRLF)
         return await self.reply(step)
 
 
-# ======================================================================================================================
-# RELAY CLIENT: the SMTP dialogue with a relay. It is handed a fence to await, and never sees the store.
-# ======================================================================================================================
-
-CONNECTION_LIFETIME = 300  # Logins and tokens lapse, and load balancers retire their hosts.
+def outage(step: Step, text: str) -> Abandoned:
+    return Abandoned(Outcome(Verdict.OUTAGE, text, step))
 
 
-class Parcel(NamedTuple):
-    """One transaction's envelope, and its content, which is read only once the relay asks for it."""
-
-    sender: str
-    recipients: Sequence[str]
-    size: int
-    eight_bit: bool
-    utf8: bool
-    content: AsyncIterator[bytes]
+def trusting(ca_file: Path | None) -> ssl.SSLContext:
+    """The same on every Python. 3.13's strict mode would refuse a CA made by a plain `openssl req -x509`."""
+    context = ssl.create_default_context(cafile=ca_file)
+    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
 
 
-# Awaited between the body and the dot, with the recipients that the relay accepted. It raises Trouble to call the
-# mail off. It may return the next parcel, whose envelope then follows the dot in the same write (RFC 2920 3.1).
-Fence = Callable[[set[str]], Awaitable[Parcel | None]]
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Servers have been known to echo what they refuse."""
+    known = set(secrets) - {""}
+    for secret in sorted(known | set(map(urllib.parse.quote_plus, known)), key=len, reverse=True):
+        whole_word = rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])"
+        text = re.sub(whole_word if len(secret) < 8 else re.escape(secret), "[secret]", text)
+    return text
+
+
+def relay_secret(step: Step, value: str | None, file: Path | None) -> str:
+    try:
+        return read_secret(value, file)
+    except OSError as error:
+        raise outage(step, f"cannot read {error.filename}: {describe(error)}") from None
+    except UnicodeDecodeError:
+        raise outage(step, "a secret file is not UTF-8 text") from None
+
+
+class TokenSource(Protocol):
+    """Bearer tokens for XOAUTH2."""
+
+    async def token(self) -> str: ...
+    def refused(self, token: str) -> None: ...
+    def secrets_changed(self) -> bool: ...
+
+
+class Account:
+    """What all the connections to one relay share. Its files are read again when they change."""
+
+    def __init__(self, settings: RelaySettings, ehlo_name: str | None, tokens: TokenSource | None) -> None:
+        self.settings, self.ehlo_name, self.tokens = settings, ehlo_name, tokens
+        self.refuses_null_sender = False
+        self.failed_addresses: dict[str, float] = {}  # With the time of the last failure.
+        self._tls: tuple[object, ssl.SSLContext] | None = None
+        self._password_stamp = file_stamp(settings.password_file)
+
+    def tls_context(self) -> ssl.SSLContext:
+        relay = self.settings
+        stamp = file_stamp(relay.ca_file, relay.tls_cert, relay.tls_key)
+        if not self._tls or self._tls[0] != stamp:
+            what = f"ca_file {relay.ca_file}"
+            try:
+                context = trusting(relay.ca_file)
+                if relay.tls_cert:
+                    what = f"tls_cert {relay.tls_cert} with tls_key {relay.tls_key or '(not set)'}"
+                    context.load_cert_chain(relay.tls_cert, relay.tls_key, password="")
+            except OSError as error:
+                raise outage(Step.TLS, f"cannot load {what}: {describe(error)}") from None
+            self._tls = stamp, context
+        return self._tls[1]
+
+    def password(self) -> str:
+        self._password_stamp = file_stamp(self.settings.password_file)
+        return relay_secret(Step.LOGIN, self.settings.password, self.settings.password_file)
+
+    def secrets_changed(self) -> bool:
+        before, self._password_stamp = self._password_stamp, file_stamp(self.settings.password_file)
+        return self.tokens.secrets_changed() if self.tokens else before != self._password_stamp
+
+
+# Awaited between the body and the dot, with the recipients that the relay accepted. It raises Abandoned to call the
+# mail off. It may return the next job, whose envelope then follows the dot in the same write (RFC 2920 3.1).
+Fence = Callable[[set[str]], Awaitable[Job | None]]
 
 
 def _expect(reply: Reply, step: Step) -> Reply:
     if reply.code // 100 != 2:
-        raise Trouble(judge(reply, step))
+        raise Abandoned(judge(reply, step))
     return reply
 
 
@@ -3447,19 +4791,51 @@ def _base64(text: str) -> str:
 
 
 class Connection:
-    def __init__(self, login: RelayLogin, passed: Callable[[Step, str], None] = lambda step, detail: None) -> None:
+    def __init__(self, account: Account, passed: Callable[[Step, str], None] = lambda step, detail: None) -> None:
         """`passed` hears of each step of `open` that succeeds."""
+        self.account, self.relay, self._passed = account, account.settings, passed
         self.wire = Wire()
         self.extensions: dict[str, str] = {}
         self.awaits_verdict = False  # The dot is written, and its reply is not in.
-        self.announced: Parcel | None = None  # Its envelope is written already.
-        self._login, self.relay, self._passed = login, login.settings, passed
-        self._transactions = 0
+        self.announced: Job | None = None  # Its envelope is written already.
+        self.is_pooled = False  # It has carried mail, or waited for some.
         self._expires = time.monotonic() + CONNECTION_LIFETIME
 
     async def open(self) -> None:
-        """Connect, secure and log in. Raises Trouble."""
-        await self._dial()
+        """Connect, secure and log in, at the first of the relay's addresses that works. Raises Abandoned."""
+        loop, host, failed = asyncio.get_running_loop(), self.relay.host, self.account.failed_addresses
+        try:
+            async with asyncio.timeout(TIMEOUTS[Step.DNS]):
+                found = await loop.getaddrinfo(host, self.relay.port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            raise outage(Step.DNS, f"cannot look up {host}: {describe(error)}") from None
+        addresses = sorted(dict.fromkeys(str(each[0]) for *_, each in found), key=lambda each: failed.get(each, 0))
+        self._passed(Step.DNS, ", ".join(addresses))
+        failures: list[Outcome] = []
+        for address in addresses:
+            try:
+                await self._set_up(Endpoint("smtp", address, self.relay.port))
+            except Abandoned as ended:
+                failures.append(ended.outcome)
+                failed[address] = time.monotonic()
+                # Many refused logins at once get an account locked, so the next address waits for the next attempt.
+                if ended.outcome.step is Step.TOKEN or (ended.outcome.step is Step.LOGIN and ended.outcome.code):
+                    break
+            else:
+                failed.pop(address, None)
+                return
+        if all(each.step is Step.CONNECT for each in failures):
+            raise outage(Step.CONNECT, "; ".join(sorted(each.text for each in failures)))
+        raise Abandoned(max(failures, key=lambda each: SETUP_STEPS.index(each.step)))
+
+    async def _set_up(self, where: Endpoint) -> None:
+        self.wire = Wire()
+        try:
+            async with asyncio.timeout(TIMEOUTS[Step.CONNECT]):
+                await asyncio.get_running_loop().create_connection(lambda: self.wire, where.host, where.port)
+        except OSError as error:
+            raise outage(Step.CONNECT, f"{where}: {os.strerror(error.errno) if error.errno else 'timed out'}") from None
+        self._passed(Step.CONNECT, str(where))
         try:
             if self.relay.security == "implicit":
                 await self._start_tls()
@@ -3473,34 +4849,12 @@ class Connection:
                 await self._greet()
             if self.relay.username:
                 await self._log_in(self.relay.username)
-        except Trouble:
+        except Abandoned:
             await self.close()
             raise
         except BaseException:
             self.wire.abort()
             raise
-
-    async def _dial(self) -> None:
-        loop, host, port = asyncio.get_running_loop(), self.relay.host, self.relay.port
-        try:
-            async with asyncio.timeout(TIMEOUTS[Step.DNS]):
-                found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except OSError as error:
-            raise outage(Step.DNS, f"cannot look up {host}: {describe(error)}") from None
-        addresses = list(dict.fromkeys(str(address[0]) for *_, address in found))
-        self._passed(Step.DNS, ", ".join(addresses))
-        problems = []
-        for address in addresses:
-            where = Endpoint("smtp", address, port)
-            try:
-                async with asyncio.timeout(TIMEOUTS[Step.CONNECT]):
-                    await loop.create_connection(lambda: self.wire, address, port)
-            except OSError as error:
-                problems.append(f"{where}: {os.strerror(error.errno) if error.errno else 'timed out'}")
-            else:
-                self._passed(Step.CONNECT, str(where))
-                return
-        raise outage(Step.CONNECT, "; ".join(problems))
 
     async def _start_tls(self) -> None:
         if not self.wire.is_quiet:  # Whatever it sent would pass for a reply from within the tunnel.
@@ -3509,26 +4863,31 @@ class Connection:
             transport = await asyncio.get_running_loop().start_tls(
                 self.wire.transport,
                 self.wire,
-                self._login.tls_context,
-                server_hostname=self.relay.host.removesuffix("."),
+                self.account.tls_context(),
+                server_hostname=(self.relay.tls_name or self.relay.host).removesuffix("."),
                 ssl_handshake_timeout=TIMEOUTS[Step.TLS],
             )
         except OSError as error:
             self.wire.abort()
-            raise outage(Step.TLS, describe(error)) from None
+            hint = "; the relay may offer only obsolete TLS versions, ciphers or keys, which are refused"
+            is_likely = _is_obsolete_tls(str(error)) or not isinstance(error, ssl.SSLError | TimeoutError)
+            raise outage(Step.TLS, describe(error) + hint * bool(is_likely)) from None
         self.wire.transport = cast(asyncio.Transport, transport)
         self.wire.transport.set_write_buffer_limits(1, 0)  # A TLS transport would take 0 to mean always full.
         self.wire.resume_writing()
         self._passed(Step.TLS, f"{self.wire.transport.get_extra_info('ssl_object').version()}, certificate verified")
 
     async def _greet(self) -> None:
-        reply = await self.wire.ask(Step.EHLO, f"EHLO {host_name()}")
+        own = (self.wire.transport.get_extra_info("sockname") or ["127.0.0.1"])[0].partition("%")[0]
+        name = self.account.ehlo_name or f"[{'IPv6:' * (':' in own)}{own}]"
+        reply = await self.wire.ask(Step.EHLO, f"EHLO {name}")
         if reply.code in (500, 502) and self.relay.security != "starttls" and not self.relay.username:
-            reply = await self.wire.ask(Step.EHLO, f"HELO {host_name()}")
+            reply = await self.wire.ask(Step.EHLO, f"HELO {name}")
         self.extensions = {}
         for line in _expect(reply, Step.EHLO).lines[1:]:
-            name, _, value = line.upper().replace("=", " ").partition(" ")
-            self.extensions[name] = f"{self.extensions.get(name, '')} {value}".strip()
+            keyword, _, value = line.upper().replace("=", " ").partition(" ")
+            self.extensions[keyword] = f"{self.extensions.get(keyword, '')} {value}".strip()
+        self._passed(Step.EHLO, f"as {name}")
 
     async def _log_in(self, user: str) -> None:
         transport = self.wire.transport
@@ -3536,39 +4895,39 @@ class Connection:
         if not transport.get_extra_info("ssl_object") and not is_loopback(peer[0]):
             raise outage(Step.LOGIN, "will not log in over an unencrypted link")
         offered = self.extensions.get("AUTH", "").split()
-        wanted = ["XOAUTH2"] if self.relay.oauth else ["PLAIN", "LOGIN"]
+        wanted = ["XOAUTH2"] if self.account.tokens else ["PLAIN", "LOGIN"]
         mechanism = next((mechanism for mechanism in wanted if mechanism in offered), None)
         if not mechanism:
+            only = f", only {' and '.join(offered)}, which mailqueued does not use" * bool(offered)
             hint = '; try tls = "starttls"' if "STARTTLS" in self.extensions and self.relay.security == "none" else ""
-            raise outage(Step.LOGIN, f"the relay does not offer AUTH {' or '.join(wanted)}{hint}")
-        if self.relay.oauth:
-            reply = await self._present_token(user)
+            raise outage(Step.LOGIN, f"the relay does not offer AUTH {' or '.join(wanted)}{only}{hint}")
+        if self.account.tokens:
+            reply = await self._present_token(user, self.account.tokens)
             if reply.code >= 500 and self.wire.is_quiet:  # It may have been revoked.
-                reply = await self._present_token(user)
-        elif mechanism == "PLAIN":
-            reply = await self._authenticate(mechanism, f"\0{user}\0{self._login.password()}")
+                reply = await self._present_token(user, self.account.tokens)
         else:
-            reply = await self._authenticate(mechanism, user, self._login.password())
+            password = self.account.password()
+            answers = [f"\0{user}\0{password}"] if mechanism == "PLAIN" else [user, password]
+            reply = await self._authenticate(mechanism, password, *answers)
         _expect(reply, Step.LOGIN)
-        self._login.admitted = True
         self._passed(Step.LOGIN, f"{user} with {mechanism}")
 
-    async def _present_token(self, user: str) -> Reply:
-        token = await self._login.token()
+    async def _present_token(self, user: str, tokens: TokenSource) -> Reply:
+        token = await tokens.token()
         self._passed(Step.TOKEN, "fetched")
-        reply = await self._authenticate("XOAUTH2", f"user={user}\1auth=Bearer {token}\1\1")
+        reply = await self._authenticate("XOAUTH2", token, f"user={user}\1auth=Bearer {token}\1\1")
         if reply.code >= 500:
-            self._login.refused(token)
+            tokens.refused(token)
         return reply
 
-    async def _authenticate(self, mechanism: str, *answers: str) -> Reply:
+    async def _authenticate(self, mechanism: str, secret: str, *answers: str) -> Reply:
         encoded = [_base64(answer) for answer in answers]
         inline = len(encoded) == 1 and len(encoded[0]) < 490  # RFC 4954 4: the line must fit in 512 bytes.
         reply = await self.wire.ask(Step.LOGIN, f"AUTH {mechanism} {encoded[0]}" if inline else f"AUTH {mechanism}")
         for answer in [*encoded[inline:], ""]:  # XOAUTH2 puts its error in a challenge, which wants an empty line.
             if reply.code == 334:
                 reply = await self.wire.ask(Step.LOGIN, answer)
-        return Reply(reply.code, tuple(self._login.redact(line, *encoded) for line in reply.lines))
+        return Reply(reply.code, tuple(redact(line, [secret, *encoded]) for line in reply.lines))
 
     @property
     def is_usable(self) -> bool:
@@ -3593,88 +4952,75 @@ class Connection:
         """Say QUIT, unless the relay might take it for part of a mail."""
         try:
             if self.wire.is_quiet and not self.announced:
-                with contextlib.suppress(Trouble):
+                with contextlib.suppress(Abandoned):
                     await self.wire.ask(Step.QUIT, "QUIT")
         finally:
             self.wire.abort()
 
-    def _commands(self, parcel: Parcel) -> list[str]:
-        size = f" SIZE={parcel.size}" if "SIZE" in self.extensions else ""
-        options = size + " BODY=8BITMIME" * (parcel.eight_bit or parcel.utf8) + " SMTPUTF8" * parcel.utf8
-        return [f"MAIL FROM:<{parcel.sender}>{options}", *[f"RCPT TO:<{to}>" for to in parcel.recipients], "DATA"]
+    @staticmethod
+    def _commands(job: Job, recipients: Iterable[str]) -> list[str]:
+        return [f"MAIL FROM:<{job.mail_from}>{job.options}", *[f"RCPT TO:<{to}>" for to in recipients], "DATA"]
 
-    def _envelope(self, parcel: Parcel) -> bytes:
-        return "\r\n".join(self._commands(parcel)).encode() + CRLF
+    def _envelope(self, job: Job) -> bytes:
+        return "\r\n".join(self._commands(job, dict.fromkeys(job.rcpt_to.values()))).encode() + CRLF
 
-    def _judge(self, reply: Reply, step: Step, *, some_accepted: bool = False) -> Outcome:
-        self._login.admitted |= some_accepted
-        return judge(
-            reply, step, some_accepted=some_accepted, reused=self._transactions > 0, admitted=self._login.admitted
-        )
-
-    async def rehearse(self, sender: str, recipient: str) -> None:
-        """Find out, without sending mail, whether the relay still demands a login. Raises Trouble if so."""
-        for step, command in ((Step.MAIL, f"MAIL FROM:<{sender}>"), (Step.RCPT, f"RCPT TO:<{recipient}>")):
-            reply = await self.wire.ask(step, command)
-            if reply.code // 100 != 2:
-                if (outcome := self._judge(reply, step)).verdict is Verdict.OUTAGE:
-                    raise Trouble(outcome)
-                break
-        else:
-            self._login.admitted = True
-        await self._reset(0)
-
-    async def send(self, parcel: Parcel, fence: Fence) -> dict[str, Outcome]:
-        """Run one transaction, and return an outcome for each recipient."""
+    async def send(self, job: Job, fence: Fence) -> dict[str, Outcome]:
+        """Run one transaction for a rendered job, and return an outcome for each address."""
+        recipients = list(dict.fromkeys(job.rcpt_to.values()))
         refusals: dict[str, Outcome] = {}
         try:
-            rest = await self._offer(parcel, refusals) or await self._transfer(parcel, refusals, fence)
-        except Trouble as trouble:
-            rest = trouble.outcome
+            rest = await self._offer(job, recipients, refusals) or await self._transfer(job, refusals, fence)
+        except Abandoned as ended:
+            rest = ended.outcome
             self.wire.abort()
         finally:
             self.awaits_verdict = False
-            self._transactions += 1
-        if rest.step is not Step.DOT:  # After a failure that concerns the whole relay, the rest is its echo.
-            rest = self._relay_failure(refusals) or rest
-        return {recipient: refusals.get(recipient, rest) for recipient in parcel.recipients}
+        was_pooled, self.is_pooled = self.is_pooled, True
+        if (
+            was_pooled
+            and rest.step is Step.MAIL
+            and (is_connection_spent(rest) or (rest.code < 500 and self.wire.ended))
+        ):
+            rest = rest._replace(verdict=Verdict.DISCONNECTED)  # It was only stale.
+        return {recipient: refusals.get(recipient, rest) for recipient in recipients}
 
-    @staticmethod
-    def _relay_failure(refusals: Mapping[str, Outcome]) -> Outcome | None:
-        return next((each for each in refusals.values() if each.verdict in (Verdict.OUTAGE, Verdict.SLOW_DOWN)), None)
-
-    async def _offer(self, parcel: Parcel, refusals: dict[str, Outcome]) -> Outcome | None:
+    async def _offer(self, job: Job, recipients: Sequence[str], refusals: dict[str, Outcome]) -> Outcome | None:
         """Go through the envelope. None means that the relay now wants the content."""
-        pipelining = "PIPELINING" in self.extensions
+        # A relay that hangs up may drop its earlier replies. Asking one thing at a time shows what it objects to.
+        pipelining = bool(self.announced) or ("PIPELINING" in self.extensions and not job.was_disconnected)
         if pipelining and not self.announced:
-            self.wire.write(self._envelope(parcel))
+            self.wire.write(self._envelope(job))
         self.announced = None
-        commands = iter(() if pipelining else self._commands(parcel))
+        commands = iter(() if pipelining else self._commands(job, recipients))
 
         async def answer(step: Step) -> Reply:
             reply = await (self.wire.reply(step) if pipelining else self.wire.ask(step, next(commands)))
             if reply.code < 200 or reply.code == 421 or (reply.code == 354 and step is not Step.DATA):
-                raise Trouble(self._judge(reply, step))
+                raise Abandoned(judge(reply, step))
             return reply
 
         if (reply := await answer(Step.MAIL)).code >= 300:
-            outcome = self._judge(reply, Step.MAIL)
-            await self._reset(pipelining * (len(parcel.recipients) + 1))
-            return outcome
-        for index, recipient in enumerate(parcel.recipients):
-            if (reply := await answer(Step.RCPT)).code >= 300:
-                own = self._judge(reply, Step.RCPT, some_accepted=index > len(refusals))
-                refusals[recipient] = self._relay_failure(refusals) or own
-        if len(refusals) == len(parcel.recipients):
+            await self._reset(pipelining * (len(recipients) + 1))
+            return judge(reply, Step.MAIL)
+        for index, recipient in enumerate(recipients):
+            try:
+                reply = await answer(Step.RCPT)
+            except Abandoned as ended:
+                if ended.outcome.verdict is Verdict.DISCONNECTED and not job.was_disconnected:
+                    raise
+                refusals[recipient] = ended.outcome
+                raise Abandoned(UNTRIED) from None  # The others have done nothing wrong.
+            if reply.code >= 300:
+                refusals[recipient] = judge(reply, Step.RCPT, some_accepted=index > len(refusals))
+        if len(refusals) == len(recipients):
             await self._reset(pipelining * 1)
             return UNTRIED
         if (reply := await answer(Step.DATA)).code == 354:
-            self._login.admitted = True
             return None
         if reply.code < 400:
-            raise Trouble(self._judge(reply, Step.DATA))
+            raise Abandoned(judge(reply, Step.DATA))
         await self._reset(0)
-        return self._judge(reply, Step.DATA)
+        return judge(reply, Step.DATA)
 
     async def _reset(self, unanswered: int) -> None:
         """Leave a refused transaction. The connection stays usable if all goes well, which saves a login."""
@@ -3682,15 +5028,15 @@ class Connection:
             codes = [(await self.wire.reply(Step.RESET)).code for _ in range(unanswered)]
             if codes[-1:] == [354]:
                 if any(code < 400 for code in codes[:-1]):  # A dot would deliver an empty mail.
-                    raise Trouble(UNTRIED)
+                    raise Abandoned(UNTRIED)
                 await self.wire.ask(Step.RESET, ".")  # RFC 2920 3.1
             _expect(await self.wire.ask(Step.RESET, "RSET"), Step.RESET)
-        except Trouble:
+        except Abandoned:
             self.wire.abort()
 
-    async def _transfer(self, parcel: Parcel, refusals: Mapping[str, Outcome], fence: Fence) -> Outcome:
+    async def _transfer(self, job: Job, refusals: Mapping[str, Outcome], fence: Fence) -> Outcome:
         at_line_start = True
-        async for data in parcel.content:
+        for data in job.content:
             if first_dot_line(data):
                 data = data.replace(b"\n.", b"\n..")
             if at_line_start and data.startswith(b"."):
@@ -3699,7 +5045,7 @@ class Connection:
             self.wire.write(data)
             await self.wire.drain()
             await self._require_quiet()
-        follower = await fence(set(parcel.recipients).difference(refusals))
+        follower = await fence(set(job.rcpt_to.values()).difference(refusals))
         await self._require_quiet()
         self.awaits_verdict, self.announced = True, follower
         self.wire.write(b".\r\n" + self._envelope(follower) if follower else b".\r\n")
@@ -3707,41 +5053,39 @@ class Connection:
         if reply.code // 100 == 2:
             return Outcome(Verdict.SENT, str(reply), Step.DOT, reply.code)
         if reply.code < 400 or reply.code == 421:
-            raise Trouble(judge(reply, Step.DOT))
+            raise Abandoned(judge(reply, Step.DOT))
         return judge(reply, Step.DOT)
 
     async def _require_quiet(self) -> None:
         """A relay that speaks or leaves before the dot has not taken the mail."""
         if not self.wire.is_quiet:
-            raise Trouble(judge(await self.wire.reply(Step.BODY), Step.BODY))
+            raise Abandoned(judge(await self.wire.reply(Step.BODY), Step.BODY))
 
 
 # ======================================================================================================================
-# LARGE MAIL: keep the work on whole messages from holding up the event loop or filling the memory.
+# DELIVERY: the tasks that carry out what the scheduler decides: workers, the intake and the cycle.
 # ======================================================================================================================
-
 
 LARGE_MAIL_IN_MEMORY = 12 * 2**20
-
-
-def keep_huge_buffers_off_the_heap() -> None:
-    """Left alone, glibc moves buffers of up to 32 MB to the heap, where their holes can double the peak memory."""
-    with contextlib.suppress(ImportError, AttributeError):  # Other C libraries have no need of it.
-        import ctypes
-
-        trim_threshold, mmap_threshold = -1, -3  # mallopt(3)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 8 * 2**20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 16 * 2**20)
+IDLE_CONNECTION = 10  # Seconds that an unused connection stays open.
+FOLLOWER_PATIENCE = 2  # Seconds that the next mail waits behind a slow reply to the dot.
+DRAIN_TIME = 30
+INTAKE_BATCH = 40
+TICK = 0.1  # Seconds between looks at what other programs have written, of which SQLite gives no notice.
+TIDY_AFTER = 10  # Seconds without a write,
+TIDY_WITHIN = 40  # or since the first, so that sent text is gone within a minute.
 
 
 class LargeMail:
+    """Keeps the work on whole messages from holding up the event loop or filling the memory."""
+
     def __init__(self) -> None:
         self._held = 0
         self._line, self._freed = asyncio.Lock(), asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "large")  # One, as each thread's allocator keeps what it has freed.
 
     @contextlib.asynccontextmanager
-    async def turn(self, size: int) -> AsyncIterator[None]:
+    async def admit(self, size: int) -> AsyncIterator[None]:
         """First come, first served. A mail that is beyond the limit by itself goes alone."""
         async with self._line:
             while self._held and self._held + size > LARGE_MAIL_IN_MEMORY:
@@ -3758,10 +5102,10 @@ class LargeMail:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def prepare(self, size: int, make: Callable[[], Mail], keep: Callable[[Mail], Awaitable[T]]) -> Awaitable[T]:
-        """Make a mail and store it. Small mail needs no turn."""
+        """Make a mail and store it. Small mail passes the large."""
 
         async def in_turn() -> T:
-            async with self.turn(size):
+            async with self.admit(size):
                 return await keep(await self.aside(make))
 
         return keep(make()) if size <= PIECE else in_turn()
@@ -3777,679 +5121,574 @@ def as_future(call: Callable[[Any], Awaitable[T]], argument: object) -> asyncio.
         return failed
 
 
-# ======================================================================================================================
-# PARCELS: fit claimed mail to the settings in force and to what one connection can carry.
-# ======================================================================================================================
+# Given a head and a way to read the body, it returns fields to put on top. It raises Abandoned if the mail must wait.
+Signer = Callable[[bytes, Callable[[], Iterator[bytes]]], Awaitable[bytes]]
 
 
-class Packed(NamedTuple):
-    job: Job
-    parcel: Parcel
-    addresses: dict[int, str]  # Each row's address in the parcel.
+@dataclass
+class Renderer:
+    """Fits a job to the settings in force, and to what one connection can carry. The stored mail stays as it is."""
 
-
-@dataclass(frozen=True)
-class Packer:
-    settings: Settings
+    router: Router
+    sign: Signer | None
     piece: Callable[[int, int], bytes | None]  # Reads a stored mail's piece, by the mail's id and an offset.
     large_mail: LargeMail
 
-    def pack(self, job: Job, sender: str, connection: Connection) -> tuple[Packed | None, dict[int, Outcome]]:
-        """What can go over this connection, and the outcomes of the rows that cannot."""
+    async def render(self, job: Job, connection: Connection) -> None:
+        """Rows that cannot go get their outcomes. For mail of one piece, this never waits."""
+        try:
+            self._address(job, connection)
+            if job.rcpt_to:
+                await self._fill(job, connection)
+        except Exception as error:
+            job.outcomes = dict.fromkeys(job.rows, outcome_of(error, "rendering a mail")) | job.outcomes
+            job.rcpt_to = {}
 
+    def _address(self, job: Job, connection: Connection) -> None:
         def carried(address: str) -> str:
             if not address.isascii() and not connection.takes_utf8:
                 raise BadMail(f"{address} needs SMTPUTF8, which the relay does not offer")
             return address
 
-        try:
-            sender = carried(envelope_sender(sender, self.settings, connection.relay))
-            if job.size > (connection.max_size or job.size):
-                raise BadMail(f"the message has {job.size} bytes, and the relay's SIZE limit is {connection.max_size}")
-        except BadMail as error:
-            return None, dict.fromkeys(job.rows, Outcome(Verdict.PERMANENT, str(error)))
-        addresses, unfit = {}, {}
-        for id, recipient in job.rows.items():
+        sender = NULL_SENDER if job.is_report and not connection.account.refuses_null_sender else job.sender
+        job.mail_from, job.rcpt_to = carried(self.router.envelope_sender(sender, connection.relay.rewrite_from)), {}
+        for id, row in job.rows.items():
             try:
-                addresses[id] = carried(envelope_recipient(recipient, self.settings))
+                if id not in job.outcomes:
+                    job.rcpt_to[id] = carried(parse_address(job.inbox or row.mailbox))
             except BadMail as error:
-                unfit[id] = Outcome(Verdict.PERMANENT, str(error))
-        if not addresses:
-            return None, unfit
-        recipients = list(dict.fromkeys(addresses.values()))
-        utf8 = connection.takes_utf8 and not (job.head.isascii() and "".join([sender, *recipients]).isascii())
-        eight_bit = job.eight_bit and "8BITMIME" in connection.extensions
-        content = self._content(job, connection.relay, utf8=utf8, downgrade=job.eight_bit and not eight_bit)
-        return Packed(job, Parcel(sender, recipients, job.size, eight_bit, utf8, content), addresses), unfit
+                job.outcomes[id] = Outcome(Verdict.PERMANENT, str(error))
 
-    async def _content(self, job: Job, relay: RelaySettings, *, utf8: bool, downgrade: bool) -> AsyncIterator[bytes]:
-        try:
-            head = rewrite_head(job.head, job.rows.values(), self.settings, relay)
-            head = head if utf8 or head.isascii() else ascii_head(head)
-            for data in await self._downgraded(head, job) if downgrade else self._stored(head, job):
-                yield data
-        except Trouble:
-            raise
-        except BadMail as error:
-            raise Trouble(Outcome(Verdict.PERMANENT, str(error))) from None
-        except StoreError:
-            await asyncio.sleep(1)
-            raise Trouble(UNTRIED) from None
-        except OSError as error:
-            raise Trouble(Outcome(Verdict.TEMPORARY, f"cannot write the 7-bit form: {describe(error)}")) from None
-        except Exception as error:
-            log_error("reading a mail", error)
-            raise Trouble(Outcome(Verdict.TEMPORARY, f"internal error: {type(error).__name__}")) from None
+    async def _fill(self, job: Job, connection: Connection) -> None:
+        head = self.router.rewrite_head(job, connection.relay.rewrite_from)
+        utf8 = connection.takes_utf8 and not (
+            head.isascii() and "".join([job.mail_from, *job.rcpt_to.values()]).isascii()
+        )
+        head = head if utf8 or head.isascii() else ascii_head(head)
+        body: Callable[[], Iterator[bytes]] = functools.partial(self._stored, job)
+        size, eight_bit = job.size - len(job.head), job.eight_bit and "8BITMIME" in connection.extensions
+        if is_recoded := job.eight_bit and not eight_bit:
+            head, body, size = await self._seven_bit(head, job)
+        if (is_recoded or head is not job.head) and breaks_signature(fields_of(job.head), fields_of(head), is_recoded):
+            log("signature_broken", id=next(iter(job.rows)), message_id=job.message_id, by="rewriting for the relay")
+        if self.sign:
+            head = await self.sign(head, body) + head
+        if (size := size + len(head)) > (connection.max_size or size):
+            raise BadMail(f"the message has {size} bytes, and the relay's SIZE limit is {connection.max_size}")
+        stated = f" SIZE={size}" if "SIZE" in connection.extensions else ""
+        job.options = stated + " BODY=8BITMIME" * (eight_bit or utf8) + " SMTPUTF8" * utf8
+        pieces = body()
+        job.content = itertools.chain([head + next(pieces, b"")], pieces)
 
-    def _stored(self, head: bytes, job: Job) -> Iterator[bytes]:
-        yield head + job.body
+    def _stored(self, job: Job) -> Iterator[bytes]:
+        yield job.body
         for start in range(PIECE, job.size - len(job.head), PIECE):
-            if (data := self.piece(job.mail_id, start)) is None:  # Deleted in flight.
-                raise Trouble(UNTRIED)
+            try:
+                data = self.piece(job.mail_id, start)
+            except (StoreError, Damaged) as error:
+                raise Abandoned(outcome_of(error, "reading a mail")) from None
+            if data is None:  # If it has been deleted in flight, there is no row left to hold.
+                raise Abandoned(DAMAGED)
             yield data
 
-    async def _downgraded(self, head: bytes, job: Job) -> Iterator[bytes]:
-        """The 7-bit form. A large one waits on disk, as sending it may take minutes."""
-        spool = tempfile.SpooledTemporaryFile(2 * PIECE, dir=str(self.settings.queue.database.parent))  # noqa: SIM115
+    async def _seven_bit(self, head: bytes, job: Job) -> tuple[bytes, Callable[[], Iterator[bytes]], int]:
+        """The head, the body and its size. A large body waits on disk, as sending it may take minutes."""
+        folder = str(self.router.settings.queue.database.parent)
+        spool = tempfile.SpooledTemporaryFile(2 * PIECE, dir=folder)  # noqa: SIM115
 
-        def write(body: bytes) -> None:
-            for data in seven_bit_message(head, body):  # `writelines` would hold it all before it turned to the disk.
+        def write(body: bytes) -> bytes:
+            new_head, pieces = seven_bit_message(head, body)
+            for data in pieces:  # `writelines` would hold it all before it turned to the disk.
                 spool.write(data)
+            return new_head
+
+        def read() -> Iterator[bytes]:
+            spool.seek(0)
+            return iter(lambda: spool.read(PIECE), b"")
 
         if job.size <= PIECE:
-            write(job.body)
-        else:
-            async with self.large_mail.turn(job.size):
-                body = io.BytesIO()
-                body.writelines(self._stored(b"", job))
-                await self.large_mail.aside(lambda: write(body.getvalue()))
-                body.close()
-        return _replay(spool)
+            return write(job.body), read, spool.tell()
+        async with self.large_mail.admit(job.size):
+            with io.BytesIO() as body:
+                body.writelines(self._stored(job))
+                return await self.large_mail.aside(lambda: write(body.getvalue())), read, spool.tell()
 
 
-def _replay(spool: tempfile.SpooledTemporaryFile[bytes]) -> Iterator[bytes]:
-    with spool:
-        spool.seek(0)
-        yield from iter(functools.partial(spool.read, PIECE), b"")
+def outcome_of(error: BaseException, doing: str) -> Outcome:
+    """What a failure on our own side means for the mail in hand."""
+    match error:
+        case Abandoned():
+            return error.outcome
+        case BadMail():
+            return Outcome(Verdict.PERMANENT, str(error))
+        case Damaged():
+            return DAMAGED
+        case StoreError() | OSError():
+            return Outcome(Verdict.SLOW_DOWN, f"while {doing}: {describe(error)}")
+    log_error(doing, error)
+    return Outcome(Verdict.TEMPORARY, f"internal error while {doing}: {type(error).__name__}")
 
 
-# ======================================================================================================================
-# DISPATCHER: choose the relay for waiting mail, and run a courier on each connection to it.
-# ======================================================================================================================
-
-IDLE_CONNECTION = 10  # Seconds that an unused connection stays open.
-FOLLOWER_PATIENCE = 2  # Seconds that the next mail waits behind a slow reply to the dot.
-SILENCE = 10  # Seconds without a reply after which a connection no longer counts as working.
-DRAIN_TIME = 30
-
-
-class Relay(RelayHealth):
-    """A relay and the couriers that work on it."""
-
-    def __init__(self, settings: RelaySettings) -> None:
-        super().__init__(settings)
-        self.login = RelayLogin(settings)
-        self.routes = deque(dict.fromkeys(settings.senders or [ANY_SENDER]))
-        self.couriers: set[Courier] = set()
-        self.resting: deque[tuple[float, asyncio.Future[bool]]] = deque()  # Idle couriers, the longest idle first.
-        self.refuses_null_sender = False
-        self.denied_envelope: tuple[str, str] | None = None  # For which the relay demanded a login.
-        self._logged = self.up, self.outage, self.paused_until
-
-    def log_change(self) -> None:
-        was_up, outage, paused_until = self._logged
-        self._logged = self.up, self.outage, self.paused_until
-        if self.outage and self.outage != outage:
-            log("relay_down", relay=self.settings.label, error=self.last_error)
-        elif self.paused_until not in (0, paused_until):
-            log("relay_paused", relay=self.settings.label, seconds=self.pause_delay, error=self.last_error)
-        elif self.up and not was_up:
-            log("relay_up", relay=self.settings.label)
-
-    def lively(self) -> list[Courier]:
-        """A connection that has gone silent says nothing of the relay's health, and must not hold up the rest."""
-        return [
-            each for each in self.couriers if not each.connection or each.connection.wire.seconds_waited() < SILENCE
-        ]
-
-    def stuck(self) -> int:
-        return sum(len(courier.job.rows) for courier in self.couriers.difference(self.lively()) if courier.job)
-
-    def working_connections(self, *, silent_too: bool = False) -> int:
-        couriers = self.couriers if silent_too else self.lively()
-        return sum(bool(courier.connection and not courier.connection.wire.ended) for courier in couriers)
-
-    def may_probe(self, now: float) -> bool:
-        has_place = len(self.couriers) < self.settings.connections and now > self.crowded_at + SILENCE
-        return not self.couriers or (has_place and not self.lively())
-
-    def may_connect(self, now: float) -> bool:
-        """Until one connection works there is only one attempt, so that a wrong password is not tried ten times."""
-        if len(self.couriers) < self.connections(now) and self.up and self.working_connections():
-            return True
-        return self.may_probe(now)
-
-
-class Dispatcher:
-    def __init__(self, relays: Sequence[Relay], writer: Writer, reader: Upkeep, metrics: Metrics) -> None:
-        self.relays, self.writer, self.reader, self.metrics = relays, writer, reader, metrics
-        self.settings, self.disk, self.large_mail = reader.settings, writer.disk, LargeMail()
-        self.packer = Packer(self.settings, reader.piece, self.large_mail)
-        self.routes = {route: [relay for relay in relays if route in relay.routes] for route in self.settings.routes}
-        self.paused = True  # Until the cycle has recovered from the last run.
-        self.stopping = False
-        self.suspects: list[int] = []
-        self._alone = asyncio.Lock()
-        self._tasks = asyncio.TaskGroup()
-        # A route has mail unless a claim has found it empty since the last news of it.
-        self._news = dict.fromkeys(self.routes, 0)
-        self._emptied = dict.fromkeys(self.routes, 0)
-        self._claiming = 0
-        self._claims = {route: functools.partial(writer.store.claim, route) for route in self.routes}
-
-    async def run(self) -> None:
-        """Let time act on the relays: probes fall due, pauses end, and idle connections close."""
-        async with self._tasks:
-            while not self.stopping:
-                now = time.monotonic()
-                for relay in self.relays:
-                    while relay.resting and (relay.outage or relay.resting[0][0] < now - IDLE_CONNECTION):
-                        relay.resting.popleft()[1].set_result(False)
-                    for courier in relay.couriers:
-                        courier.check_patience()
-                    if relay.outage and relay.outage.step is Step.LOGIN and relay.login.secrets_changed():
-                        relay.try_now()
-                    if now >= max(relay.probe_at, relay.paused_until) and relay.may_probe(now):
-                        self._hire(relay)
-                if not self._claiming:  # The mail that seems to wait may be about to be claimed.
-                    self.stir()
-                await asyncio.sleep(0.1)
-
-    def announce(self, route: str) -> None:
-        """Mail for this route is in the store, or has been submitted to the writer."""
-        self._news[route] += 1
-        self.stir()
-
-    def has_mail(self, route: str) -> bool:
-        return self._news[route] != self._emptied[route]
-
-    def choice(self, route: str, now: float) -> Relay | None:
-        for relay in self.routes[route]:
-            if relay.is_open(now):
-                return relay
-        return None
-
-    def route_for(self, relay: Relay) -> str | None:
-        """A route whose mail this relay should take now."""
-        if not (self.paused or self.stopping):
-            now = time.monotonic()
-            for route in relay.routes:
-                if self.has_mail(route) and self.choice(route, now) is relay and relay.room(now) > 0:
-                    return route
-        return None
-
-    def stir(self) -> None:
-        """Put one more courier to work on each relay that has mail waiting. Each will stir again if it leaves some."""
-        for relay in self.relays:
-            if self.route_for(relay):
-                if relay.resting:
-                    relay.resting.pop()[1].set_result(True)
-                elif relay.may_connect(time.monotonic()):
-                    self._hire(relay)
-
-    def _hire(self, relay: Relay) -> None:
-        courier = Courier(self, relay)
-        relay.couriers.add(courier)
-        courier.task = self._tasks.create_task(courier.run())
-
-    async def claim(self, relay: Relay) -> Job | None:
-        if not (route := self.route_for(relay)):
-            return None
-        relay.routes.rotate()
-        news, room = self._news[route], relay.room(time.monotonic())
-        relay.reserved += room
-        self._claiming += 1
-        job, more = await self.writer.jointly(self._claims[route], room)
-        self._claiming -= 1
-        relay.reserved -= room - (len(job.rows) if job else 0)
-        if more:
-            self.stir()
-        else:
-            self._emptied[route] = news
-        return job
-
-    def finish(self, job: Job, outcomes: Mapping[int, Outcome], relay: Relay) -> None:
-        """Hand outcomes to the writer, which keeps them until it can commit them."""
-        now, sent, unsent, reply = time.time(), {}, {}, ""
-        for id, outcome in outcomes.items():
-            if outcome.verdict is Verdict.SENT:
-                sent[id], reply = job.rows.pop(id), outcome.text  # One dot has one reply.
-            elif outcome.verdict is Verdict.DISCONNECTED:  # It stays in the job, for a new connection.
-                job.was_disconnected = True
-            else:
-                del job.rows[id]
-                # After an outage, another relay may take it, or the cycle will spend its try.
-                unsent[id] = GIVE_WAY if outcome.verdict is Verdict.OUTAGE else outcome
-        relay.reserved -= len(sent) + len(unsent)
-        if sent:
-            relay.spend(len(sent), time.monotonic())
-            self.metrics.delivered(len(sent), max(now - job.accepted, 0))
-            fields = {"from": job.sender, "message_id": job.message_id, "relay": relay.settings.label, "reply": reply}
-            self.writer.remove_sent(sent, Event("sent", fields, len(sent), sent))
-        if unsent:
-            relay.spend(sum(outcome.was_offered for outcome in unsent.values()), time.monotonic())
-            self.writer.insist(functools.partial(self.writer.store.settle, unsent, relay.settings, now))
-            for route in self.routes:  # Some rows may be back in the queue, or have a report there.
-                self._news[route] += 1
-
-    def one_at_a_time(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """Held around each mail while some are suspected of killing the process, so that the next crash is telling."""
-        return self._alone if self.suspects else contextlib.nullcontext()
-
-    async def stop(self) -> None:
-        """Call off what has not reached the dot, and wait for the replies that are due."""
-        self.stopping = True
-        for relay in self.relays:
-            while relay.resting:
-                relay.resting.pop()[1].set_result(False)
-        couriers = [courier for relay in self.relays for courier in relay.couriers]
-        for patience, even_past_the_dot in ((DRAIN_TIME, False), (1, True)):
-            for courier in couriers:
-                courier.interrupt(even_past_the_dot)
-            if couriers:
-                await asyncio.wait([courier.task for courier in couriers], timeout=patience)
-
-
-class Courier:
-    """Carries mail over one connection for as long as there is any. With none to carry, it is a probe."""
+class Worker:
+    """Connects, takes a job, sends it and returns its outcomes, while there are jobs. With none, it is a probe."""
 
     task: asyncio.Task[None]
 
-    def __init__(self, dispatcher: Dispatcher, relay: Relay) -> None:
-        self.dispatcher, self.relay = dispatcher, relay
-        self.connection: Connection | None = None  # Once it is open.
-        self.job: Job | None = None
-        self._follower: Packed | None = None  # Claimed along with the job's fence.
+    def __init__(self, relay: Relay, account: Account, renderer: Renderer, dispatcher: Dispatcher) -> None:
+        self.relay, self._account, self._renderer, self._dispatcher = relay, account, renderer, dispatcher
+        self.is_retired = False
+        self.idle_since = 0.0
+        self._connection: Connection | None = None  # Once it is open.
+        self._job: Job | None = None
+        self._follower: Job | None = None  # Claimed along with the job's fence.
+        self._waiter: asyncio.Future[Job | None] | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._connection and not self._connection.wire.ended)
+
+    @property
+    def is_silent(self) -> bool:
+        """Such a connection says nothing of the relay's health, and must not hold up the rest."""
+        return bool(self._connection and self._connection.wire.seconds_waited() >= SILENCE)
+
+    @property
+    def is_idle(self) -> bool:
+        return bool(self._waiter and not self._waiter.done())
+
+    def take(self, job: Job | None) -> None:
+        """The next job. None closes an idle worker's connection."""
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(job)
+        else:
+            self._follower = job
+
+    def retire(self, *, even_past_the_dot: bool = False) -> None:
+        """Call off what has not reached the dot, and take no more."""
+        self.is_retired = True
+        if self._waiter:
+            self.take(None)
+        elif not self._connection:
+            self.task.cancel()
+        elif even_past_the_dot or (self._job and not self._connection.awaits_verdict):
+            self._connection.wire.abort("the daemon was stopped")
+
+    def check_patience(self) -> None:
+        if self._follower and self._connection and self._connection.wire.seconds_waited() > FOLLOWER_PATIENCE:
+            self._return_follower()
+
+    def _return_follower(self) -> None:
+        if follower := self._follower:
+            self._follower = None
+            self._dispatcher.finish(self.relay, follower)
 
     async def run(self) -> None:
         try:
             while connection := await self._connect():
-                self.connection = connection
+                self._connection = connection
                 await self._carry(connection)
-                self._give_back_follower()
+                self._return_follower()
                 await connection.close()
-                self.connection = None
-                if not self.job or self.dispatcher.stopping or not self.relay.is_open(time.monotonic()):
+                self._connection = None
+                if not self._job or self.is_retired or not self.relay.is_open(time.monotonic()):
                     break
         finally:
-            self.relay.couriers.discard(self)
-            if self.job and not self.connection:
-                self._give_back(self.job)
-        self.dispatcher.stir()
-
-    def interrupt(self, even_past_the_dot: bool) -> None:
-        if not self.connection:
-            self.task.cancel()
-        elif even_past_the_dot or (self.job and not self.connection.awaits_verdict):
-            self.connection.wire.abort("the daemon was stopped")
+            if self._job and not self._connection:  # With a connection, the process is failing, and recovery decides.
+                self._dispatcher.finish(self.relay, self._job)
 
     async def _connect(self) -> Connection | None:
-        relay, began = self.relay, time.monotonic()
-        connection = Connection(relay.login)
+        connection, began = Connection(self._account), time.monotonic()
         try:
             await connection.open()
-            if relay.outage and relay.denied_envelope:
-                try:
-                    await connection.rehearse(*self._newest_stranded() or relay.denied_envelope)
-                except BaseException:
-                    connection.wire.abort()
-                    raise
-        except Trouble as trouble:
-            if trouble.outcome.verdict is Verdict.SLOW_DOWN:
-                relay.pause(trouble.outcome, time.monotonic())
-            elif working := relay.working_connections(silent_too=is_crowded(trouble.outcome)):
-                relay.use_fewer(working, time.monotonic())
-            elif relay.up or len(relay.lively()) == 1:  # Of attempts that fail together, one counts.
-                relay.go_down(trouble.outcome, began)
-            relay.log_change()
+        except Abandoned as ended:
+            self._dispatcher.could_not_connect(self.relay, ended.outcome, began)
             return None
-        relay.connected(time.monotonic())
-        relay.log_change()
-        relay.denied_envelope = None
+        self.relay.learn(News.CONNECTED)
         return connection
-
-    def _newest_stranded(self) -> tuple[str, str] | None:
-        """The envelope of the latest mail that the outage has stopped, in case the demand was about one mail only."""
-        settings = self.dispatcher.settings
-        with contextlib.suppress(BadMail, StoreError):
-            for route in self.relay.routes:
-                for sender, recipient in self.dispatcher.reader.newest_marked(route):
-                    envelope = (
-                        envelope_sender(sender, settings, self.relay.settings),
-                        envelope_recipient(recipient, settings),
-                    )
-                    return envelope if "".join(envelope).isascii() else None
-        return None
 
     async def _carry(self, connection: Connection) -> None:
         """Returns when the connection should close. A job that is left over wants a new one."""
-        while not self.dispatcher.stopping:
-            async with self.dispatcher.one_at_a_time():
-                if packed := await self._next(connection):
-                    await self._deliver(connection, packed)
-            if self.job or not connection.is_usable or not self.relay.is_open(time.monotonic()):
+        while job := self._job or await self._wait_for_job(connection):
+            self._job = job
+            if self.is_retired or (connection.is_pooled and not connection.is_usable):
                 return
-            if connection.announced and not self._follower:
+            if not await self._deliver(connection, job):
                 return
-            if not (self._follower or self.dispatcher.route_for(self.relay)) and not await self._rest(connection):
+            self._dispatcher.finish(self.relay, job)
+            self._job, self._follower = self._follower, None
+            is_spent = connection.announced is not self._job and connection.announced is not None
+            if self.is_retired or is_spent or not connection.is_usable or not self.relay.is_open(time.monotonic()):
                 return
 
-    async def _rest(self, connection: Connection) -> bool:
-        if self.dispatcher.stopping:
-            return False
-        wanted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self.relay.resting.append((time.monotonic(), wanted))
-        return await wanted and connection.is_usable
+    async def _wait_for_job(self, connection: Connection) -> Job | None:
+        self._waiter, self.idle_since = asyncio.get_running_loop().create_future(), time.monotonic()
+        self._dispatcher.offer_work_to(self)
+        job, self._waiter = await self._waiter, None
+        connection.is_pooled |= time.monotonic() - self.idle_since > 1
+        return job
 
-    async def _next(self, connection: Connection) -> Packed | None:
-        packed, self._follower = self._follower, None
-        if not packed:
-            job, self.job = self.job or await self.dispatcher.claim(self.relay), None
-            packed = self._pack(job, connection) if job else None
-        return packed
+    async def _deliver(self, connection: Connection, job: Job) -> bool:
+        """True once every row has its outcome."""
+        if connection.announced is not job:
+            await self._renderer.render(job, connection)
+        if job.rcpt_to:
+            outcomes = await connection.send(job, functools.partial(self._fence, connection, job))
+            for id, address in job.rcpt_to.items():
+                if outcome := self._weigh(connection, job, outcomes[address]):
+                    job.outcomes[id] = outcome
+            job.was_disconnected, job.content = True, ()
+        return len(job.outcomes) == len(job.rows)
 
-    def _pack(self, job: Job, connection: Connection) -> Packed | None:
-        if self.dispatcher.stopping:
-            self._give_back(job)
-            return None
-        sender = NULL_SENDER if job.is_report and not self.relay.refuses_null_sender else job.sender
-        packed, unfit = self.dispatcher.packer.pack(job, sender, connection)
-        if unfit:
-            self.dispatcher.finish(job, unfit, self.relay)
-        return packed
-
-    async def _fence(self, connection: Connection, packed: Packed, accepted: set[str]) -> Parcel | None:
-        dispatcher, relay = self.dispatcher, self.relay
-        ids = [id for id, address in packed.addresses.items() if address in accepted]
-        fenced = dispatcher.writer.insist(functools.partial(dispatcher.writer.store.fence, ids))
-        all_busy = not relay.resting and len(relay.couriers) >= relay.connections(time.monotonic())
-        if (
-            all_busy
-            and connection.takes_followers
-            and not dispatcher.suspects
-            and (job := await dispatcher.claim(relay))
-        ):
-            self._follower = self._pack(job, connection)
-        if not await fenced:
-            raise Trouble(UNTRIED)
-        return self._follower.parcel if self._follower else None
-
-    def check_patience(self) -> None:
-        if self.connection and self.connection.wire.seconds_waited() > FOLLOWER_PATIENCE:
-            self._give_back_follower()
-
-    def _give_back_follower(self) -> None:
-        follower, self._follower = self._follower, None
-        if follower:
-            self._give_back(follower.job)
-
-    def _give_back(self, job: Job) -> None:
-        self.dispatcher.finish(job, dict.fromkeys(job.rows, UNTRIED), self.relay)
-
-    async def _deliver(self, connection: Connection, packed: Packed) -> None:
-        job, parcel, addresses = packed
-        self.job = job
-        by_address = await connection.send(parcel, functools.partial(self._fence, connection, packed))
-        if any(outcome.verdict is not Verdict.SENT for outcome in by_address.values()):
-            by_address = {address: self._reconsider(each, job, parcel, address) for address, each in by_address.items()}
-        self.relay.learn(by_address.values(), time.monotonic())
-        self.relay.log_change()
-        self.dispatcher.finish(job, {id: by_address[address] for id, address in addresses.items()}, self.relay)
-        self.job = job if job.rows else None
-
-    def _reconsider(self, outcome: Outcome, job: Job, parcel: Parcel, address: str) -> Outcome:
-        """Weigh what the dialogue alone could not know."""
-        relay, connection = self.relay, cast(Connection, self.connection)
+    def _weigh(self, connection: Connection, job: Job, outcome: Outcome) -> Outcome | None:
+        """None asks for another go at once, on a new connection."""
         if outcome.verdict is Verdict.DISCONNECTED:
-            if self.dispatcher.stopping:
-                return UNTRIED
-            return outcome._replace(verdict=Verdict.TEMPORARY) if job.was_disconnected else outcome
-        if job.is_report and not parcel.sender and outcome.code >= 500:
-            relay.refuses_null_sender |= outcome.step is not Step.RCPT  # There, the recipient may be at fault.
-            job.is_report = False
-            return outcome._replace(verdict=Verdict.DISCONNECTED)  # Once more, with a sender.
+            return outcome._replace(verdict=Verdict.TEMPORARY) if job.was_disconnected and not self.is_retired else None
+        if outcome.code >= 500 and job.is_report and not job.mail_from:
+            self._account.refuses_null_sender |= outcome.step is not Step.RCPT  # There, the recipient may be at fault.
+            job.is_report = False  # So that it goes with a sender.
+            return None
         if outcome.code == 432:
             connection.wire.abort()
-            if working := relay.working_connections(silent_too=True):
-                relay.use_fewer(working, time.monotonic())
+            if self._dispatcher.use_fewer_connections(self.relay, outcome):
                 return UNTRIED
-        if outcome.verdict is Verdict.OUTAGE and not parcel.utf8:
-            relay.denied_envelope = parcel.sender, address
         return outcome
 
+    async def _fence(self, connection: Connection, job: Job, accepted: set[str]) -> Job | None:
+        ids = [id for id, address in job.rcpt_to.items() if address in accepted]
+        if not await self._dispatcher.fence(ids, self if connection.takes_followers else None):
+            raise Abandoned(UNTRIED)
+        if not (follower := self._follower) or follower.size > PIECE:  # Nothing slow may come between fence and dot.
+            return None
+        await self._renderer.render(follower, connection)
+        return follower if follower.rcpt_to else None
 
-# ======================================================================================================================
-# INTAKE: make mail of the rows that programs insert, and give every row a route.
-# ======================================================================================================================
 
-INTAKE_BATCH = 40
+class Dispatcher:
+    """Keeps as many workers as the mail needs, and claims their jobs in the writer's every transaction."""
+
+    def __init__(self, scheduler: Scheduler, store: Store, writer: Writer, tasks: asyncio.TaskGroup) -> None:
+        self._scheduler, self._store, self._writer, self._tasks = scheduler, store, writer, tasks
+        self._accounts: dict[Relay, Account] = {}
+        self._workers: dict[Relay, set[Worker]] = defaultdict(set)
+        self._idle: dict[Relay, list[Worker]] = defaultdict(list)  # The longest idle first.
+        # Of the transaction under way:
+        self._at_fence: list[Worker] = []
+        self._claimed: list[tuple[Worker, Job]] = []
+        self._short_handed: set[Relay] = set()
+
+    def configure(self, accounts: Mapping[Relay, Account], renderer: Renderer) -> None:
+        """Workers of the old settings leave once they have heard the replies that are due."""
+        self._accounts, self._renderer = dict(accounts), renderer
+        self._idle.clear()
+        for worker in itertools.chain(*self._workers.values()):
+            worker.retire()
+
+    async def stop(self) -> None:
+        self.configure({}, self._renderer)
+        for patience in (DRAIN_TIME, 1):
+            if workers := list(itertools.chain(*self._workers.values())):
+                await asyncio.wait([worker.task for worker in workers], timeout=patience)
+            for worker in itertools.chain(*self._workers.values()):
+                worker.retire(even_past_the_dot=True)
+
+    # What workers ask for
+
+    def offer_work_to(self, worker: Worker) -> None:
+        self._idle[worker.relay].append(worker)
+        if self._scheduler.may_have_mail:
+            self._writer.request_transaction()
+
+    def fence(self, ids: Sequence[int], taker: Worker | None) -> Awaitable[bool]:
+        """`taker` can take a job in the same transaction, and write its envelope along with the dot."""
+
+        def fence() -> bool:
+            self._at_fence += [taker] if taker else []
+            return self._store.fence(ids)
+
+        return self._writer.must(fence)
+
+    def finish(self, relay: Relay, job: Job) -> None:
+        self._writer.must(self._scheduler.finish(relay, job))
+
+    def could_not_connect(self, relay: Relay, outcome: Outcome, began: float) -> None:
+        if outcome.verdict is Verdict.SLOW_DOWN:
+            relay.learn(News.NEEDS_A_PAUSE, outcome)
+        elif not self.use_fewer_connections(relay, outcome):
+            is_last = sum(not worker.is_silent for worker in self._workers[relay]) == 1
+            if relay.state is not Health.DOWN or is_last:  # Of attempts that fail together, one counts.
+                relay.learn(News.UNREACHABLE, outcome, began)
+
+    def use_fewer_connections(self, relay: Relay, outcome: Outcome) -> bool:
+        """A relay is not down while other connections to it work."""
+        if working := sum(
+            each.is_connected and (is_crowded(outcome) or not each.is_silent) for each in self._workers[relay]
+        ):
+            relay.use_fewer(working)
+        return bool(working)
+
+    # Claims
+
+    def before_commit(self) -> None:
+        for relay in self._accounts if self._scheduler.may_have_mail else ():
+            idle, may_add = self._idle[relay], len(self._workers[relay]) < relay.connections(time.monotonic())
+            for worker in idle[::-1] + ([] if may_add else [each for each in self._at_fence if each.relay is relay]):
+                if not (job := self._scheduler.claim(relay)):
+                    break
+                self._claimed.append((worker, job))
+                del idle[-1:]
+            else:
+                if may_add and self._scheduler.has_work(self._store, relay):
+                    self._short_handed.add(relay)
+        self._at_fence.clear()
+
+    def after_commit(self, succeeded: bool) -> None:
+        for worker, job in self._claimed:
+            if not succeeded:
+                self._scheduler.release(worker.relay, job)
+                self._idle[worker.relay] += [worker] * worker.is_idle
+            elif worker.is_retired:
+                self.finish(worker.relay, job)
+            else:
+                worker.take(job)
+        for relay in self._short_handed:
+            self._add_worker(relay)
+        self._at_fence, self._claimed, self._short_handed = [], [], set()
+
+    def _add_worker(self, relay: Relay, *, only_as_probe: bool = False) -> None:
+        """Until one connection works there is only one attempt, so that a wrong password is not tried ten times."""
+        workers, now = self._workers[relay], time.monotonic()
+        heard = [worker for worker in workers if not worker.is_silent]
+        connected = sum(worker.is_connected for worker in heard)
+        may_grow = relay.state is Health.UP and len(workers) < relay.connections(now) and len(heard) < 2 * connected
+        has_place = len(workers) < relay.settings.connections and now > relay.crowded_at + SILENCE
+        if relay in self._accounts and (not workers or (has_place and not heard) or (may_grow and not only_as_probe)):
+            worker = Worker(relay, self._accounts[relay], self._renderer, self)
+            workers.add(worker)
+            worker.task = self._tasks.create_task(worker.run())
+            worker.task.add_done_callback(lambda _: self._remove(worker))
+
+    def _remove(self, worker: Worker) -> None:
+        self._workers[worker.relay].discard(worker)
+        if self._scheduler.may_have_mail and self._accounts:
+            self._writer.request_transaction()
+
+    def look(self, reader: Store) -> bool:
+        """Let time act: probes fall due, and idle connections close. True if an idle worker could have a job."""
+        now, has_claims = time.monotonic(), False
+        for relay, account in self._accounts.items():
+            idle = self._idle[relay]
+            for worker in [each for each in idle if not each.is_connected or each.idle_since < now - IDLE_CONNECTION]:
+                idle.remove(worker)
+                worker.take(None)
+            for worker in self._workers[relay]:
+                worker.check_patience()
+            if (
+                relay.state is Health.DOWN
+                and relay.outage.step in (Step.LOGIN, Step.TOKEN)
+                and account.secrets_changed()
+            ):
+                relay.try_now()
+            if self._scheduler.has_work(reader, relay):
+                has_claims |= bool(idle)
+                if not (idle or self._claimed):
+                    self._add_worker(relay)
+            elif now >= relay.probe_at:
+                if idle:  # Only a new connection shows that the relay can still be reached.
+                    idle.pop().take(None)
+                self._add_worker(relay, only_as_probe=True)
+        return has_claims
 
 
 class Intake:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._disk, self._large_mail = dispatcher, dispatcher.disk, dispatcher.large_mail
-        self._writer, self._store, self._settings = dispatcher.writer, dispatcher.writer.store, dispatcher.settings
+    """Makes mail of the rows that programs insert, and has queued rows placed."""
+
+    def __init__(
+        self, scheduler: Scheduler, store: Store, reader: Store, writer: Writer, disk: Disk, large_mail: LargeMail
+    ) -> None:
+        self.wanted = asyncio.Event()
+        self._scheduler, self._store, self._reader, self._writer = scheduler, store, reader, writer
+        self._disk, self._large_mail = disk, large_mail
+        self._is_stopping = False
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.wanted.set()
 
     async def run(self) -> None:
-        while not self._dispatcher.stopping:
-            try:
-                limit = self._limit() if self._dispatcher.reader.has_new_rows() else 0
-            except StoreError:
-                limit = 0
-            if not limit:
-                await asyncio.sleep(0.1)
-                continue
-            async with self._dispatcher.one_at_a_time():
-                rows = await self._writer.insist(functools.partial(self._store.claim_new_rows, limit))
-                had_room = await self._take(rows)
-            if not had_room:
-                await asyncio.sleep(1)
+        while await self.wanted.wait() and not self._is_stopping:
+            self.wanted.clear()
+            rows, may_go_on = await self._writer.must(self._claim)
+            if rows:
+                await self._take(rows)
+            self._scheduler.end_intake(rows)
+            if may_go_on:
+                self.wanted.set()
 
-    def _limit(self) -> int:
-        """Making mail copies a row's text. When the disk is short, do it only as fast as the mail leaves."""
-        dispatcher = self._dispatcher
-        if self._disk.has_room():
-            return 1 if dispatcher.suspects else INTAKE_BATCH
-        flowing = not dispatcher.paused and any(relay.up for relay in dispatcher.relays)
-        return int(flowing and not any(map(dispatcher.has_mail, dispatcher.routes)))
+    def _claim(self) -> tuple[list[Unplaced], bool]:
+        rows, progressed = self._scheduler.claim_unplaced(INTAKE_BATCH, has_room=self._disk.has_room())
+        return rows, progressed and self._store.has_unplaced()
 
-    async def _take(self, rows: list[NewRow]) -> bool:
-        """False if the store had no room for some."""
-        with self._dispatcher.reader.snapshot():
+    async def _take(self, rows: list[Unplaced]) -> None:
+        with self._reader.snapshot():
             started = [as_future(self._start, row) for row in rows]
         errors = await asyncio.gather(*started, return_exceptions=True)
-        outcomes = {row.id: self._outcome(error) for row, error in zip(rows, errors, strict=True) if error}
-        if outcomes:
-            await self._writer.insist(functools.partial(self._store.settle, outcomes, None, time.time()))
-        return all(outcome.verdict is not Verdict.SLOW_DOWN for outcome in outcomes.values())
+        if outcomes := {
+            row.id: outcome_of(each, "making mail of the row") for row, each in zip(rows, errors, strict=True) if each
+        }:
+            await self._writer.must(functools.partial(self._store.settle, outcomes, time.time()))
 
-    @staticmethod
-    def _outcome(error: BaseException) -> Outcome:
-        if isinstance(error, BadMail):
-            return Outcome(Verdict.PERMANENT, str(error))
-        if isinstance(error, StoreError):
-            return Outcome(Verdict.SLOW_DOWN, f"the row could not be stored as mail: {error}")
-        log_error("making mail of a row", error)
-        return Outcome(Verdict.PERMANENT, f"the row cannot be made into mail: {type(error).__name__}")
-
-    def _start(self, row: NewRow) -> Awaitable[None]:
-        if row.is_mail:
-            return self._writer.insist(functools.partial(self._store.set_route, row.id, self._route(row.sender)))
-        if row.size > self._settings.queue.max_size:
-            raise too_large(self._settings.queue.max_size)
+    def _start(self, row: Unplaced) -> Awaitable[None]:
+        if row.size > self._store.queue.max_size:
+            raise too_large(self._store.queue.max_size)
 
         def keep(mail: Mail) -> Awaitable[None]:
-            return self._writer.attempt(functools.partial(self._store.adopt, row.id, mail, self._route(mail.sender)))
+            return self._writer.attempt(functools.partial(self._store.adopt, row.id, mail))
 
-        return self._large_mail.prepare(row.size, functools.partial(self._make, row), keep)
+        return self._large_mail.prepare(row.size, functools.partial(self._make, row, self._store.router), keep)
 
-    def _route(self, sender: str) -> str:
-        if not (route := route_of(sender, self._settings)):
-            raise BadMail(f"no relay serves the sender {sender or '(none)'}; add it to a relay's `senders`, then retry")
-        self._dispatcher.announce(route)
-        return route
-
-    def _make(self, row: NewRow) -> Mail:
+    def _make(self, row: Unplaced, router: Router) -> Mail:
         if row.size <= PIECE:
-            raw, sender, recipients = self._dispatcher.reader.composed(row.id)
+            raw, sender, recipients = self._reader.columns(row.id).composed()
         else:
-            with contextlib.closing(Store(self._settings)) as own:  # A thread needs a connection of its own.
-                raw, sender, recipients = own.composed(row.id)
-        if len(recipients) > (most := self._settings.ingress.max_recipients):
+            with contextlib.closing(Store(router)) as own:  # A thread needs a connection of its own.
+                raw, sender, recipients = own.columns(row.id).composed()
+        settings, host = router.settings, router.settings.hostname
+        if len(recipients) > (most := settings.ingress.max_recipients):
             raise BadMail(f"to_address has more than ingress.max_recipients ({most}) addresses")
-        if not any(relay.rewrite_from for relay in self._settings.relay):
-            check_sender(public_sender(sender, self._settings))  # Now, while the row can still be mended.
-        trace = f"by {host_name()} (mailqueued, from SQL) id {row.id}"
-        return prepare(raw, sender, recipients, trace=trace, host=host_name(), now=min(row.turn, time.time()))
+        # The sender is judged now, while the row can still be mended.
+        router.envelope_sender(sender, next((each.rewrite_from for each in settings.relay if each.rewrite_from), None))
+        router.required_route(sender)
+        now = min(max(row.accepted, row.send_after or 0), time.time())
+        mail = prepare(
+            raw, sender, recipients, trace=f"by {host} (mailqueued, from SQL) id {row.id}", host=host, now=now
+        )
+        if row.priority or row.send_after:  # The columns outrank the header.
+            mail = mail._replace(priority=row.priority or mail.priority, send_after=row.send_after or mail.send_after)
+        return mail
 
 
-# ======================================================================================================================
-# CYCLE: notice what other programs have written, and do the chores that time brings: retry, revive, purge, tidy.
-# ======================================================================================================================
-
-TIDY_AFTER = 10  # Seconds without a write.
-
-
+@dataclass(eq=False)
 class Cycle:
-    """It looks with the reading connection, and takes the write lock only when there is something to write."""
+    """The one polling loop. It looks with the reading connection, and asks for the write lock only to write."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._disk, self._metrics = dispatcher, dispatcher.disk, dispatcher.metrics
-        self._reader, self._writer, self._store = dispatcher.reader, dispatcher.writer, dispatcher.writer.store
-        self._came_round = time.monotonic()
-        self._next_poll = 0.0
+    scheduler: Scheduler
+    dispatcher: Dispatcher
+    intake: Intake
+    store: Store
+    reader: Store
+    writer: Writer
+    disk: Disk
+    more_chores: Sequence[Chore]
+    exchange_notes: Callable[[Mapping[str, Any]], Mapping[str, object]]  # Sees the notes, and gives some to be saved.
+
+    def __post_init__(self) -> None:
+        self.came_round = time.monotonic()  # Waiting for a lock or for disk space counts: a restart would not help.
+        self.progressed = time.time()
         self._notes: dict[str, Any] = {}
-        self._tidied = 0.0
-        self._stop_tidying = threading.Event()
+        self._writing: asyncio.Future[list[Any]] | None = None
+        self._tidying: asyncio.Task[None] | None = None
+        self._tidied = self._tidy_tried = time.time()
+        self._problem = ""
 
-    def seconds_stalled(self) -> float:
-        """Waiting for a lock or for disk space is not a stall: a restart would not help."""
-        return time.monotonic() - max(self._came_round, self._writer.last_attempt if self._writer.is_blocked else 0)
-
-    async def recover(self) -> None:
-        self._dispatcher.suspects = await self._writer.insist(lambda: self._store.recover(time.time()))
-
-    async def run(self) -> None:
-        while not self._dispatcher.stopping:
-            try:
-                self._look()
-                busy = await self._follow_relays()
-                if time.monotonic() >= self._next_poll:
-                    if await self._poll():
-                        busy = True
-                    else:
-                        self._next_poll = time.monotonic() + self._reader.queue.poll_interval
-                await self.save_notes()
-                if any(name.startswith("events ") for name in self._notes):
-                    await self._writer.attempt(self._store.take_left_events)
-            except StoreError:
-                busy = False
-            else:
-                if not self._writer.is_blocked:
-                    self._metrics.last_cycle = time.time()
-            self._came_round = time.monotonic()
-            await asyncio.sleep(0 if busy else 0.1)
-
-    def _look(self) -> None:
-        dispatcher, before, self._notes = self._dispatcher, self._notes, self._reader.notes()
-        paused = bool(self._notes.get("paused"))
-        if before and paused != dispatcher.paused:
-            log("paused" if paused else "resumed")
-        dispatcher.paused = paused
-        if before and before.get("resets") != self._notes.get("resets"):
-            for relay in dispatcher.relays:
-                relay.try_now()
-        if dispatcher.suspects:
-            routes = {route for _, route in self._reader.unfinished(dispatcher.suspects)}
-            if not any(route is None or dispatcher.choice(route, time.monotonic()) for route in routes):
-                dispatcher.suspects = []
-        for route in dispatcher.routes:
-            if not (paused or dispatcher.has_mail(route)) and self._reader.waiting(route, 1):
-                dispatcher.announce(route)
-
-    async def _chore(self, find: Callable[[Upkeep], list[int]], act: Callable[[list[int], float], None]) -> bool:
-        """Do one batch, if there is one. The search is repeated under the lock, as others may have written since."""
-        if not find(self._reader):
-            return False
-        await self._writer.attempt(lambda: act(ids, time.time()) if (ids := find(self._store)) else None)
-        return True
-
-    def _give(self, outcome: Outcome, relay: Relay) -> Callable[[list[int], float], None]:
-        return lambda ids, now: self._store.settle(dict.fromkeys(ids, outcome), relay.settings, now)
-
-    async def _follow_relays(self) -> bool:
-        """Spend a try of the mail whose relays are all down, and revive it when one is back."""
-        dispatcher, busy = self._dispatcher, False
-        for route, relays in [*dispatcher.routes.items(), (None, dispatcher.relays)]:
-            if any(relay.up for relay in relays):
-                busy |= await self._chore(functools.partial(Upkeep.marked, route=route), self._store.revive)
-            elif route and not dispatcher.paused and all(relay.outage and not relay.awaits_probe for relay in relays):
-                give = self._give(cast(Outcome, relays[0].outage), relays[0])
-                busy |= await self._chore(functools.partial(Upkeep.waiting, route=route), give)
-        return busy
-
-    async def _poll(self) -> bool:
-        now, store = time.time(), self._store
-        self._disk.keep_reserve()
-        busy = await self._chore(lambda each: each.due(now), store.requeue)
-        busy |= await self._chore(lambda each: each.expired(now), store.purge)
-        busy |= await self._chore(lambda each: each.old_seen(now), store.forget_seen)
-        busy |= await self._chore(lambda each: each.old_repeats(now), store.forget_repeats)
-        for route, relays in self._dispatcher.routes.items():
-            # Only a slow-down that has lasted gives up on mail that it has not even tried.
-            stuck = next((relay for relay in relays if relay.pause_delay >= PAUSE_BACKOFF.longest), None)
-            if stuck and not self._dispatcher.choice(route, time.monotonic()):
-                give = self._give(Outcome(Verdict.SLOW_DOWN, stuck.last_error), stuck)
-                busy |= await self._chore(functools.partial(Upkeep.overdue, route=route, now=now), give)
-        return busy
-
-    async def save_notes(self) -> None:
-        """Keep what `status` and the next run need to know."""
-        notes: dict[str, object] = {f"count rejected {why}": n for why, n in self._metrics.refusals.items() if n}
-        notes["relays"] = json.dumps([relay.settings.label for relay in self._dispatcher.relays])
-        for relay in self._dispatcher.relays:
-            slowed = relay.is_slowed(time.monotonic())
-            state = "down" if relay.outage else "paused" if slowed else "up" if relay.up else "unknown"
-            notes[f"relay {relay.settings.label}"] = state
-            if relay.last_error:
-                notes[f"error {relay.settings.label}"] = relay.last_error
-        if changed := {name: value for name, value in notes.items() if self._notes.get(name) != value}:
-            await self._writer.attempt(functools.partial(self._store.set_notes, changed))
-
-    async def keep_tidy(self) -> None:
+    async def run(self, recovery: Awaitable[None]) -> None:
+        await asyncio.shield(recovery)
+        self.disk.keep_reserve()
         try:
             while True:
-                await asyncio.sleep(1)
-                written, now = self._reader.last_write(), time.time()
-                due = written and now - written > TIDY_AFTER
-                if (due or (written and not self._disk.has_room())) and now - self._tidied > TIDY_AFTER / 2:
-                    await asyncio.to_thread(self._tidy)
-                    self._tidied = time.time()
+                try:
+                    self._come_round()
+                except StoreError as error:
+                    self._complain(error)
+                LOG.flush()
+                if not self.writer.is_hung:
+                    self.came_round = time.monotonic()
+                    self.progressed = self.progressed if self._problem or self.writer.is_blocked else time.time()
+                pause = min(TICK, self.scheduler.next_deadline() - time.monotonic() + 0.001)
+                await (asyncio.wait([self._writing], timeout=pause) if self._writing else asyncio.sleep(pause))
         finally:
-            self._stop_tidying.set()
+            if self._tidying:
+                self._tidying.cancel()
 
-    def _tidy(self) -> None:
-        with (
-            contextlib.suppress(StoreError, UserError),
-            contextlib.closing(Database(self._reader.settings, patience=0.05)) as own,
-        ):
-            own.tidy(self._stop_tidying)
+    def _complain(self, error: BaseException | None) -> None:
+        if error and not isinstance(error, StoreError):
+            raise error
+        if error and str(error) != self._problem and not self.writer.is_blocked:
+            log("store_waiting", error=error)
+        self._problem = str(error or "")
+
+    def _come_round(self) -> None:
+        if not self.reader.is_in_place():
+            self.writer.request_transaction()  # After which the writer rescues what it can, and stops the daemon.
+            return
+        if self.scheduler.clock_has_jumped():
+            self.writer.must(lambda: self.store.correct_times(time.time()))
+        self._read_notes()
+        self.scheduler.look(self.reader)
+        has_claims = self.dispatcher.look(self.reader)
+        if self.reader.has_unplaced():
+            self.intake.wanted.set()
+        if self._writing and not self._writing.done():
+            return
+        self._complain(next(filter(None, self._writing.result()), None) if self._writing else None)
+        shortfall = self.disk.shortfall(self.store.queue.max_size)
+        chores = [
+            *self.scheduler.chores(self.reader, shortfall),
+            *(each for each in self.more_chores if each.find(self.reader)),
+        ]
+        writes: list[Callable[[], None]] = [functools.partial(self._do, chore) for chore in chores]
+        writes += [self.dispatcher.before_commit] * has_claims  # As an operation of its own, its errors come here.
+        writes += [self.store.take_left_events] * any(name.startswith("events ") for name in self._notes)
+        if changed := self.changed_notes():
+            writes.append(functools.partial(self.store.set_notes, changed))
+        self._writing = asyncio.gather(*map(self.writer.attempt, writes), return_exceptions=True) if writes else None
+        self._tidy_if_due(bool(shortfall))
+
+    def _do(self, chore: Chore) -> None:
+        if ids := chore.find(self.store):  # Others may have written since the first look.
+            chore.act(ids)
+
+    def _read_notes(self) -> None:
+        before, self._notes = self._notes, self.reader.notes()
+        is_paused = bool(self._notes.get("paused"))
+        if before and is_paused != self.scheduler.is_paused:
+            log("paused" if is_paused else "resumed")
+        self.scheduler.is_paused = is_paused
+        if before and before.get("resets") != self._notes.get("resets"):
+            for relay in self.scheduler.relays:
+                relay.try_now()
+
+    def changed_notes(self) -> dict[str, object]:
+        """What `status` and the next run need to know."""
+        return {
+            name: value for name, value in self.exchange_notes(self._notes).items() if self._notes.get(name) != value
+        }
+
+    def _tidy_if_due(self, is_short: bool) -> None:
+        now, written = time.time(), self.reader.last_write()
+        if not written:
+            self._tidied = now
+        elif abs(now - self._tidy_tried) > 2 and not (self._tidying and not self._tidying.done()):
+            shrink = is_short or now - written > TIDY_AFTER
+            if shrink or abs(now - self._tidied) > TIDY_WITHIN:
+                self._tidying = asyncio.create_task(self._tidy(shrink))
+
+    async def _tidy(self, shrink: bool) -> None:
+        if await self.writer.tidy(shrink=shrink):
+            self._tidied = time.time()
+        self._tidy_tried = time.time()
+        self.disk.keep_reserve()
 
 
 # ======================================================================================================================
-# CLIENT INPUT: read the paths and the data that an SMTP client sends, in bounded memory. It knows no socket.
+# INGRESS: the SMTP server that apps talk to. It says 250 only once the writer has committed the mail.
 # ======================================================================================================================
 
+IDLE_TIMEOUT = 300  # RFC 5321 4.5.3.2.7
+MAX_COMMAND = 4096
+LOGIN_FAILURES = Rate(10, 600)  # For each client address and user.
+LOGIN_FAILURES_PER_CONNECTION = 3
+_HTTP_WORDS = ("GET", "POST", "PUT", "OPTIONS", "CONNECT", "HOST:")
+_has_status = re.compile(r"3\d\d |220 |\d{3} \d\.\d").match
 _PATH = re.compile(r'<((?:[^<>"]++|"(?:\\.|[^"\\])*+")*+)(?:>+|$)')
 _is_bare_path = re.compile(r'(FROM|TO):<([^<>"@ ][^<>" ]*+)>').fullmatch
 _PARAMETERS = {"FROM": {"SIZE", "BODY", "SMTPUTF8", "AUTH", "RET", "ENVID"}, "TO": {"NOTIFY", "ORCPT"}}
@@ -4557,13 +5796,6 @@ class Upload:
             return unstuff_bare_lines(self._spool.read())
 
 
-# ======================================================================================================================
-# CLIENT ACCESS: the networks, logins and certificate that let a client in.
-# ======================================================================================================================
-
-LOGIN_FAILURES = Rate(10, 600)  # For each client address and user.
-
-
 def server_tls_context(settings: IngressSettings) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
@@ -4576,19 +5808,83 @@ def server_tls_context(settings: IngressSettings) -> ssl.SSLContext | None:
     return context
 
 
-class Access:
-    def __init__(self, settings: IngressSettings) -> None:
-        self.settings, self.tls_context = settings, server_tls_context(settings)
-        self.is_allowed = functools.lru_cache(1024)(self._is_allowed)
-        self._certificate_stamp: object = None
-        self._failed_logins: dict[tuple[str, str], list[float]] = {}
+class FailedLogins:
+    def __init__(self) -> None:
+        self._times: dict[object, list[float]] = {}
 
-    def renew_certificate(self) -> None:
+    def check(self, who: object, expected: str, given: bytes) -> bool | None:
+        """Whether the password is right, or None if `who` has failed too often to be told."""
+        now = time.monotonic()
+        since = now - LOGIN_FAILURES.seconds
+        failures = [when for when in self._times.get(who, ()) if when > since]
+        if len(failures) >= LOGIN_FAILURES.limit:
+            return None
+        if expected and hmac.compare_digest(expected.encode(), given):
+            return True
+        self._times.pop(who, None)
+        self._times[who] = [*failures, now]  # Now the newest entry, so the stale ones are at the front.
+        while self._times[oldest := next(iter(self._times))][-1] <= since:
+            del self._times[oldest]
+        return False
+
+
+# Given an XSENDMAIL command's words, the caller's uid and our name: how to make its input into a message, a sender and
+# recipients. It raises UserError if the call is not a plain submission.
+Shortcut = Callable[[list[str], str, str], Callable[[bytes], tuple[bytes, str, list[str]]]]
+
+
+class Ingress:
+    """The listeners, and what their sessions share."""
+
+    def __init__(
+        self, store: Store, writer: Writer, disk: Disk, large_mail: LargeMail, publish: Publish, shortcut: Shortcut
+    ) -> None:
+        self._store, self._writer, self._large_mail = store, writer, large_mail
+        self.disk, self.publish, self.shortcut = disk, publish, shortcut
+        self.sessions: set[Session] = set()
+        self.is_stopping = False
+        self.tls_context: ssl.SSLContext | None = None
+        self._certificate_stamp: object = None
+        self._failed_logins = FailedLogins()
+        self._servers: list[asyncio.AbstractServer] = []
+        logging.getLogger("mail.log").disabled = True  # aiosmtpd would log passwords and bodies.
+
+    def configure(self, settings: Settings) -> None:
+        self.settings, self.max_size, self.hostname = settings.ingress, settings.queue.max_size, settings.hostname
+        self.is_allowed = functools.lru_cache(1024)(self._is_allowed)
+        fresh = server_tls_context(settings.ingress)
+        self.tls_context = fresh and (self.tls_context or fresh)  # A tls: listener keeps the object that it began with.
+
+    async def serve(self, listener: socket.socket, *, tls: bool) -> None:
+        def new_session() -> Session:
+            self._renew_certificate()
+            return Session(self, encrypted=tls)
+
+        loop, context = cast(Any, asyncio.get_running_loop()), self.tls_context if tls else None
+        if listener.family == socket.AF_UNIX:
+            server = await loop.create_unix_server(new_session, sock=listener, backlog=1024, cleanup_socket=False)
+        else:
+            server = await loop.create_server(new_session, sock=listener, ssl=context, backlog=1024)
+        self._servers.append(server)
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        for server in self._servers:
+            server.close()
+        for session in list(self.sessions):
+            session.leave_unless_storing()
+
+    def store(self, size: int, make: Callable[[], Mail], client: str) -> Awaitable[int]:
+        def keep(mail: Mail) -> Awaitable[int]:
+            return self._writer.attempt(functools.partial(self._store.accept, mail, client), has_client=True)
+
+        return self._large_mail.prepare(size, make, keep)
+
+    def _renew_certificate(self) -> None:
         """Load the files if they have changed. A trial comes first, as a renewal may have replaced only one so far."""
         if self.tls_context and (certificate := self.settings.tls_cert):
             with contextlib.suppress(OSError, UserError):
-                stamp = [file.stat().st_mtime_ns for file in (certificate, self.settings.tls_key or certificate)]
-                if stamp != self._certificate_stamp:
+                if (stamp := file_stamp(certificate, self.settings.tls_key)) != self._certificate_stamp:
                     self._certificate_stamp = stamp
                     server_tls_context(self.settings)
                     self.tls_context.load_cert_chain(certificate, self.settings.tls_key, password="")
@@ -4601,76 +5897,15 @@ class Access:
         if not self.settings.user:  # An allowed client may insist on logging in.
             return True
         user = next((user for user in self.settings.user if user.name == name), None)
-        key, now = (host, user.name if user else ""), time.monotonic()
-        since = now - LOGIN_FAILURES.seconds
-        failures = [when for when in self._failed_logins.get(key, ()) if when > since]
-        if len(failures) >= LOGIN_FAILURES.limit:
-            return None
-        expected = read_secret(user.password, user.password_file).encode() if user else b""
-        if expected and hmac.compare_digest(expected, password):
-            return True
-        self._failed_logins.pop(key, None)
-        self._failed_logins[key] = [*failures, now]  # Now the newest entry, so the stale ones are at the front.
-        while self._failed_logins[oldest := next(iter(self._failed_logins))][-1] <= since:
-            del self._failed_logins[oldest]
-        return False
-
-
-# ======================================================================================================================
-# INGRESS: the SMTP server that apps talk to. It says 250 only once the writer has committed the mail.
-# ======================================================================================================================
-
-IDLE_TIMEOUT = 300  # RFC 5321 4.5.3.2.7
-MAX_COMMAND = 4096
-LOGIN_FAILURES_PER_CONNECTION = 3
-_has_status = re.compile(r"3\d\d |\d{3} \d\.\d").match
-
-
-class Ingress:
-    """What the sessions share."""
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self.dispatcher, self.disk, self.large_mail = dispatcher, dispatcher.disk, dispatcher.large_mail
-        self.settings, self.max_size = dispatcher.settings.ingress, dispatcher.settings.queue.max_size
-        self.loop = asyncio.get_running_loop()
-        self.sessions: set[Session] = set()
-        self.stopping = False
-        self.access = Access(self.settings)
-        self._servers: list[asyncio.AbstractServer] = []
-        logging.getLogger("mail.log").disabled = True  # aiosmtpd would log passwords and bodies.
-
-    async def serve(self, listener: socket.socket, *, tls: bool) -> None:
-        def new_session() -> Session:
-            self.access.renew_certificate()
-            return Session(self, encrypted=tls)
-
-        loop, context = cast(Any, self.loop), self.access.tls_context if tls else None
-        if listener.family == socket.AF_UNIX:
-            server = await loop.create_unix_server(new_session, sock=listener, backlog=1024, cleanup_socket=False)
-        else:
-            server = await loop.create_server(new_session, sock=listener, ssl=context, backlog=1024)
-        self._servers.append(server)
-
-    def stop(self) -> None:
-        self.stopping = True
-        for server in self._servers:
-            server.close()
-        for session in list(self.sessions):
-            session.leave_unless_storing()
-
-    def keep(self, client: str, mail: Mail) -> Awaitable[int]:
-        dispatcher = self.dispatcher
-        route = route_of(mail.sender, dispatcher.settings)
-        if route:  # First, so that a courier's claim is in time to share the transaction.
-            dispatcher.announce(route)
-        return dispatcher.writer.attempt(functools.partial(dispatcher.writer.store.accept, mail, route, client))
+        expected = read_secret(user.password, user.password_file) if user else ""
+        return self._failed_logins.check((host, user.name if user else ""), expected, password)
 
 
 class Session(aiosmtpd.smtp.SMTP):
-    """One client. The commands that carry mail are answered as they arrive, and aiosmtpd's loop is given the others.
+    """One client. aiosmtpd runs the dialogue, and these are the parts of it that are wrong for us, or unbounded.
 
-    Its own MAIL, RCPT and DATA decode addresses into line breaks, refuse what real senders send, do not bound memory,
-    and keep an envelope after an error.
+    Its MAIL and RCPT decode addresses into line breaks and refuse what real senders send. Its DATA does not bound
+    memory, and keeps an envelope after an error. Its timer cuts off active uploads, and its TLS keeps 256 KiB a client.
     """
 
     line_length_limit = 2 * MAX_COMMAND
@@ -4678,84 +5913,94 @@ class Session(aiosmtpd.smtp.SMTP):
     command_size_limits = defaultdict(lambda: MAX_COMMAND)  # noqa: RUF012
     AuthLoginUsernameChallenge = "Username:"
     AuthLoginPasswordChallenge = "Password:"
+    envelope: aiosmtpd.smtp.Envelope
+    session: aiosmtpd.smtp.Session
 
     def __init__(self, ingress: Ingress, *, encrypted: bool) -> None:
-        self._ingress, self._encrypted, self.loop = ingress, encrypted, ingress.loop
+        self._ingress, self._encrypted = ingress, encrypted
         self._host = ""  # The client's address. Empty on a Unix socket.
-        self._client = self._helo = self._user = ""
+        self._client = self._user = ""
         self._trusted = False
-        self._extended = False  # The greeting was EHLO.
         self._login_failures = 0
-        self._unread = bytearray()
-        self._upload: Upload | None = None  # From the 354 to the end of the data.
-        self._storing: asyncio.Future[int] | None = None  # From there to the reply.
-        self._delegated = False  # aiosmtpd owes the next reply.
-        self._challenged = False  # The next line is part of AUTH.
-        self._backed_up = False  # The client is not reading our replies.
+        self._refused: dict[
+            Refusal, tuple[str, int]
+        ] = {}  # This transaction's first reply, and count, for each reason.
+        self._upload: tuple[Upload, asyncio.Future[None]] | None = None  # From the 354 to the end of the data.
+        self._is_storing = False  # From there to the reply.
         self._heard = time.monotonic()
-        self._forget_mail()
-        self.transport = self.session = None  # Until `_start_aiosmtpd`.
-
-    def _start_aiosmtpd(self) -> None:
-        """Put off until a command needs it, as it costs a quarter as much as relaying a mail."""
         super().__init__(
             None,
-            hostname=host_name(),
+            hostname=ingress.hostname,
+            ident="ESMTP mailqueued",
             enable_SMTPUTF8=True,
-            timeout=math.inf,  # `_watch` sees to that.
             auth_require_tls=False,
             authenticator=self._check_login,
-            loop=self.loop,
+            loop=asyncio.get_running_loop(),
         )
-        self._greets = True  # Its first reply will be a greeting.
-        super().connection_made(self._link)
-
-    def __dir__(self) -> list[str]:
-        """aiosmtpd inspects all of these when it starts. It needs only its commands and the mechanisms."""
-        return ["auth_PLAIN", "auth_LOGIN", "smtp_AUTH", "smtp_STARTTLS", "smtp_NOOP"]
+        self._smtp_methods.update(dict.fromkeys(_HTTP_WORDS, self._refuse_http))
 
     # The connection
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._link = cast(asyncio.Transport, transport)
-        self._watching = self.loop.call_later(IDLE_TIMEOUT, self._watch)
+        self._timeout_handle = self.loop.call_later(IDLE_TIMEOUT, self._watch)
+        super().connection_made(transport)
         ingress, peer = self._ingress, transport.get_extra_info("peername")
         if isinstance(peer, tuple):
             self._client = self._host = peer[0].removeprefix("::ffff:").partition("%")[0]
-            self._trusted = ingress.access.is_allowed(self._host)
+            self._trusted = ingress.is_allowed(self._host)
         elif (sock := transport.get_extra_info("socket")) and sock.family == socket.AF_UNIX:
             self._client, self._trusted = f"uid:{_peer_uid(sock)}", True
         ingress.sessions.add(self)
-        if ingress.stopping:
+        if ingress.is_stopping:
             self.leave_unless_storing()
         elif len(ingress.sessions) > ingress.settings.max_connections:
             self._hang_up(self._refusal(Refusal.CONNECTIONS, "421 4.3.2 Too many connections; try again later"))
-        else:
-            self._say(f"220 {host_name()} ESMTP mailqueued")
 
     def connection_lost(self, error: Exception | None) -> None:
         self._hang_up("")
-        self._watching.cancel()
-        if self.session:
-            super().connection_lost(None)
+        self.envelope = self._create_envelope()
+        super().connection_lost(None)
+
+    def data_received(self, data: bytes) -> None:
+        if not self._upload:
+            super().data_received(data)
+            return
+        (upload, ended), self._heard = self._upload, time.monotonic()
+        if (rest := upload.feed(data)) is not None:
+            self._upload, self._is_storing = None, True
+            super().data_received(rest)
+            if not ended.done():
+                ended.set_result(None)
 
     def eof_received(self) -> bool | None:
         """A script may write its whole dialogue and shut its end. That is carried out, unless the store is slow."""
-        if (self._storing or self._delegated or self._unread) and not self._encrypted:
+        if (self._is_storing or self._unread) and not self._encrypted:
             self.loop.call_later(1, self._hang_up, "")
             return True
         return False
 
-    def pause_writing(self) -> None:
-        self._backed_up = True
-
-    def resume_writing(self) -> None:
-        self._backed_up = False
-        self.loop.call_soon(self._proceed)
+    @property
+    def _unread(self) -> bytearray:
+        return cast(bytearray, cast(Any, self._reader)._buffer)
 
     def _say(self, reply: str) -> None:
         if reply and not self._link.is_closing():
             self._link.write(reply.encode("ascii", "backslashreplace") + CRLF)
+
+    async def push(self, status: str | bytes) -> None:
+        """Give aiosmtpd's own replies an enhanced status code, and keep a client's text in them harmless."""
+        reply = printable(status if isinstance(status, str) else status.decode())[:400]
+        await self._reply(
+            reply if _has_status(reply) else f"{reply[:4]}{reply[0]}.{5 * (reply[0] == '5')}.0 {reply[4:]}"
+        )
+
+    async def _reply(self, reply: str) -> None:
+        self._say(reply)
+        if self._link.is_closing():  # What else it has sent is not carried out.
+            raise asyncio.CancelledError
+        if self._link.get_write_buffer_size():
+            await self._drain_helper()  # type: ignore[attr-defined]
 
     def _hang_up(self, reply: str) -> None:
         self._ingress.sessions.discard(self)
@@ -4764,93 +6009,29 @@ class Session(aiosmtpd.smtp.SMTP):
             if self._link.get_write_buffer_size():  # A client that does not read would keep its socket for ever.
                 self.loop.call_later(5, self._link.abort)
             self._link.close()
-        self._unread.clear()
         self._upload = None
-        if self._storing:
-            self._storing.cancel()
+        if self._handler_coroutine:
+            self._handler_coroutine.cancel()
 
     def leave_unless_storing(self) -> None:
-        if not self._storing:
+        if not self._is_storing:
             self._hang_up("421 4.3.2 Shutting down; try again later")
 
+    def _reset_timeout(self, duration: float | None = None) -> None:
+        self._heard = time.monotonic()
+
     def _watch(self) -> None:
-        """Looking at the time now is cheaper than restarting a timer for each command."""
-        left = IDLE_TIMEOUT if self._storing else self._heard + IDLE_TIMEOUT - time.monotonic()
+        left = IDLE_TIMEOUT if self._is_storing else self._heard + IDLE_TIMEOUT - time.monotonic()
         if left > 0:
-            self._watching = self.loop.call_later(left, self._watch)
+            self._timeout_handle = self.loop.call_later(left, self._watch)
         else:
             self._hang_up("421 4.4.2 Idle for too long")
 
-    # The dialogue
-
-    def data_received(self, data: bytes) -> None:
-        self._unread += data
-        self._proceed()
-
-    def _proceed(self) -> None:
-        """Answer what has arrived, up to the first thing that must be waited for."""
-        replies: list[str] = []
-        while self._unread and not (self._storing or self._delegated or self._backed_up or self._link.is_closing()):
-            if self._upload:
-                self._receive(self._upload)
-                continue
-            try:
-                reply = self._obey()
-            except Exception as error:
-                reply = self._reply_to(error)
-            if reply is None:
-                break
-            replies.append(reply)
-            if reply.startswith(("221", "421")):
-                self._hang_up("\r\n".join(replies))
-            elif len(replies) == 100:  # Enough to share a write, and few enough to stop soon if nobody reads them.
-                self._say("\r\n".join(replies))
-                replies.clear()
-        self._say("\r\n".join(replies))
-        if self._link.is_closing():
-            return
-        if len(self._unread) > PIECE:
-            self._link.pause_reading()
-        elif not self._link.is_reading():
-            self._link.resume_reading()
-
-    def _obey(self) -> str | None:
-        """The reply to the next line, or None if it is not complete or not ours to answer."""
-        if (end := self._unread.find(b"\n")) < 0:
-            del self._unread[MAX_COMMAND + 2 :]  # Enough to know that it is too long.
-            return None
-        line, self._heard = self._unread[:end].removesuffix(b"\r"), time.monotonic()
-        del self._unread[: end + 1]
-        if len(line) > MAX_COMMAND:
-            if not self._challenged:
-                return "500 5.5.0 Command line too long"
-            line = bytearray(b"*")  # Calls the login off (RFC 4954 4).
-        word, _, argument = line.decode(errors="surrogateescape").partition(" ")
-        if not self._challenged and (command := self._COMMANDS.get(word.upper())):
-            return command(self, argument.strip(" \t\r\v\f"))
-        if not self.session:
-            self._start_aiosmtpd()
-        self._delegated = True
-        super().data_received(bytes(line) + CRLF)
-        return None
-
-    async def push(self, status: str | bytes) -> None:
-        """Give aiosmtpd's replies an enhanced status code, and keep a client's text in them harmless."""
-        if self._greets:
-            self._greets = False
-            return
-        reply = printable(status if isinstance(status, str) else status.decode())[:400]
-        self._say(reply if _has_status(reply) else f"{reply[:4]}{reply[0]}.{5 * (reply[0] == '5')}.0 {reply[4:]}")
-        self._delegated, self._challenged = False, reply.startswith("334")
-        if self._unread:
-            self.loop.call_soon(self._proceed)
+    # Refusals
 
     async def handle_exception(self, error: Exception) -> str:
-        return self._reply_to(error)
-
-    def _reply_to(self, error: BaseException) -> str:
         if isinstance(error, BadMail):
-            return self._refusal(error.reason, f"{error.status} {printable(str(error))[:400]}")
+            return self._refusal(error.reason, f"{error.status} {error}")
         if isinstance(error, DiskFull):
             return self._refusal(Refusal.DISK, "452 4.3.1 Not enough disk space; try again later")
         if isinstance(error, StoreError):
@@ -4858,47 +6039,66 @@ class Session(aiosmtpd.smtp.SMTP):
         log_error("serving a client", error)
         return self._refusal(Refusal.INTERNAL, "451 4.3.0 Internal error; try again later")
 
-    def _refusal(self, reason: Refusal, reply: str) -> str:
-        fields: dict[str, object] = {"client": self._client, "from": self._sender or "", "reply": reply}
-        self._ingress.dispatcher.metrics.refused(reason, fields)
+    def _refusal(self, reason: Refusal, reply: str, count: int = 1) -> str:
+        fields = {"reason": reason, "client": self._client, "from": self.envelope.mail_from or "", "reply": reply[:400]}
+        self._ingress.publish([Event("rejected", fields | ({"recipients": count} if count > 1 else {}), count)])
+        LOG.flush()
         return reply
+
+    def _create_envelope(self) -> aiosmtpd.smtp.Envelope:
+        """A transaction has ended. However many of its recipients were refused, that makes one line for each reason."""
+        while self._refused:
+            reason, (reply, count) = self._refused.popitem()
+            self._refusal(reason, reply, count)
+        return super()._create_envelope()
+
+    async def _refuse_http(self, _: str | None) -> None:
+        """A web page can aim a request at this port, and put SMTP in its body."""
+        self._hang_up(self._refusal(Refusal.ACCESS, "421 4.7.0 This is an SMTP port"))
+        await self._reply("")
 
     # Greeting, TLS and login
 
-    def _helo_command(self, name: str, *, extended: bool = False) -> str:
-        self._forget_mail()
-        self._helo, self._extended = clean_host_name(name), extended
-        return f"250 {host_name()}"
+    def _greeted(self, name: str | None) -> None:
+        self.envelope = self._create_envelope()
+        self.session.host_name = clean_host_name(name or "")
+        self.session.extended_smtp = True  # Cameras log in after HELO.
 
-    def _ehlo_command(self, name: str) -> str:
-        self._helo_command(name, extended=True)
-        offers = [host_name(), "PIPELINING", f"SIZE {self._ingress.max_size}", "8BITMIME", "SMTPUTF8"]
-        if self._ingress.access.tls_context and not self._encrypted:
-            offers.append("STARTTLS")
-        if self._may_log_in:
-            offers.append("AUTH PLAIN LOGIN")
-        return "".join([f"250-{offer}\r\n" for offer in offers]) + "250 ENHANCEDSTATUSCODES"
+    async def smtp_HELO(self, hostname: str | None) -> None:
+        self._greeted(hostname)
+        await self._reply(f"250 {self.hostname}")
 
-    async def smtp_STARTTLS(self, arg: str) -> None:
-        """On the event loop's TLS: aiosmtpd's keeps 256 KiB for each client, well after the client has left."""
-        context = self._ingress.access.tls_context
+    async def smtp_EHLO(self, hostname: str | None) -> None:
+        self._greeted(hostname)
+        offers = [self.hostname, "PIPELINING", f"SIZE {self._ingress.max_size}", "8BITMIME", "SMTPUTF8"]
+        offers += ["STARTTLS"] * bool(self._ingress.tls_context and not self._encrypted)
+        offers += ["AUTH PLAIN LOGIN"] * self._may_log_in
+        await self._reply("".join([f"250-{offer}\r\n" for offer in offers]) + "250 ENHANCEDSTATUSCODES")
+
+    async def smtp_VRFY(self, arg: str | None) -> None:
+        await self._reply("252 2.0.0 Cannot verify; send the mail")
+
+    async def smtp_HELP(self, arg: str | None) -> None:
+        await self._reply("214 2.0.0 See RFC 5321")
+
+    async def smtp_STARTTLS(self, arg: str | None) -> None:
+        context = self._ingress.tls_context
         if self._encrypted or not context:
-            await self.push("503 5.5.1 TLS is already active" if self._encrypted else "454 4.7.0 TLS is not set up")
-            return
+            return await self._reply(
+                "503 5.5.1 TLS is already active" if self._encrypted else "454 4.7.0 TLS is not set up"
+            )
         if arg:
-            await self.push("501 5.5.4 STARTTLS takes no argument")
-            return
+            return await self._reply("501 5.5.4 STARTTLS takes no argument")
+        await self._reply("220 2.0.0 Ready to start TLS")
         self._unread.clear()  # Or plain text would pass for commands from within the tunnel.
-        self._say("220 2.0.0 Ready to start TLS")
+        secured = None
         with contextlib.suppress(OSError):
-            self.transport = await self.loop.start_tls(self._link, self, context, server_side=True)
-        if self._link.is_closing():  # The loop does not report the end of a connection in mid-handshake.
-            self.connection_lost(None)
-            return
-        self._link = cast(asyncio.Transport, self.transport)
-        self._encrypted, self._delegated, self._helo, self._user = True, False, "", ""  # RFC 3207 4.2
-        self._forget_mail()
-        self._proceed()
+            secured = await self.loop.start_tls(self._link, self, context, server_side=True)
+        if not secured or self._link.is_closing():  # The loop does not report the end of a connection in mid-handshake.
+            return self.connection_lost(None)
+        self._link = self.transport = cast(Any, self._reader)._transport = secured
+        self._encrypted, self._user, self.session = True, "", self._create_session()  # RFC 3207 4.2
+        self.envelope = self._create_envelope()
 
     @property
     def _may_log_in(self) -> bool:
@@ -4910,18 +6110,27 @@ class Session(aiosmtpd.smtp.SMTP):
         if not self._may_log_in:
             needs_tls = self._ingress.settings.user
             reply = "538 5.7.11 Use STARTTLS before AUTH" if needs_tls else "554 5.7.1 Not in ingress.allow_networks"
-            await self.push(self._refusal(Refusal.ACCESS, reply))
-            return
-        session = cast(aiosmtpd.smtp.Session, self.session)
-        session.host_name, session.extended_smtp = self._helo, self._extended
+            return await self._reply(self._refusal(Refusal.ACCESS, reply))
+        if self.envelope.mail_from is not None:
+            return await self._reply("503 5.5.1 AUTH cannot come within a transaction")
         mechanism, _, response = (arg or "").partition(" ")
         await super().smtp_AUTH(f"{mechanism.upper()} {response}".strip())
         if self._login_failures >= LOGIN_FAILURES_PER_CONNECTION:
             self._hang_up("421 4.7.0 Too many failed logins")
+            await self._reply("")
+
+    async def challenge_auth(
+        self, challenge: str | bytes, encode_to_b64: bool = True, log_client_response: bool = False
+    ) -> Any:
+        try:
+            return await super().challenge_auth(challenge, encode_to_b64)
+        except ValueError:  # From an overlong line.
+            await self._reply("501 5.5.2 The response is too long")
+            return aiosmtpd.smtp.MISSING
 
     def _check_login(self, _: object, __: object, ___: object, ____: str, login: Any) -> aiosmtpd.smtp.AuthResult:
         name = login.login.decode(errors="replace")
-        verdict = self._ingress.access.check_login(self._host, name, login.password)
+        verdict = self._ingress.check_login(self._host, name, login.password)
         if verdict:
             self._user = name[:100] or "anonymous"
             return aiosmtpd.smtp.AuthResult(success=True)
@@ -4931,99 +6140,93 @@ class Session(aiosmtpd.smtp.SMTP):
 
     # A mail
 
-    def _forget_mail(self) -> None:
-        self._sender: str | None = None
-        self._recipients: list[str] = []
-        self._smtputf8 = False
-
-    def _rset_command(self, argument: str) -> str:
-        if argument:
-            return "501 5.5.4 RSET takes no argument"
-        self._forget_mail()
-        return "250 2.0.0 Ok"
-
-    def _mail_command(self, argument: str) -> str:
+    async def smtp_MAIL(self, arg: str | None) -> None:
         ingress = self._ingress
         if not (self._trusted or self._user):
             if ingress.settings.user:
                 raise BadMail("Authentication required", Refusal.ACCESS, "530 5.7.0")
             raise BadMail("This client is not in ingress.allow_networks", Refusal.ACCESS, "554 5.7.1")
-        if self._sender is not None:
-            return "503 5.5.1 MAIL was already given"
-        sender, parameters = parse_path("FROM", argument)
-        size = int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0
-        if size > ingress.max_size:
-            raise too_large(ingress.max_size)
-        if not ingress.disk.has_room(size):
+        if self.envelope.mail_from is not None:
+            return await self._reply("503 5.5.1 MAIL was already given")
+        sender, parameters = parse_path("FROM", arg or "")
+        self._check_size(int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0)
+        self.envelope.mail_from, self.envelope.smtp_utf8 = sender, "SMTPUTF8" in parameters
+        await self._reply("250 2.1.0 Ok")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._ingress.max_size:
+            raise too_large(self._ingress.max_size)
+        if not self._ingress.disk.has_room(size):
             raise DiskFull
-        self._sender, self._smtputf8 = sender, "SMTPUTF8" in parameters
-        return "250 2.1.0 Ok"
 
-    def _rcpt_command(self, argument: str) -> str:
-        if self._sender is None:
-            return "503 5.5.1 MAIL comes first"
-        if len(self._recipients) >= self._ingress.settings.max_recipients:
-            raise BadMail("Too many recipients", Refusal.RECIPIENTS, "452 4.5.3")
-        self._recipients.append(parse_path("TO", argument)[0])
-        return "250 2.1.5 Ok"
+    async def smtp_RCPT(self, arg: str | None) -> None:
+        if self.envelope.mail_from is None:
+            return await self._reply("503 5.5.1 MAIL comes first")
+        try:
+            if len(self.envelope.rcpt_tos) >= self._ingress.settings.max_recipients:
+                raise BadMail("Too many recipients", Refusal.RECIPIENTS, "452 4.5.3")
+            self.envelope.rcpt_tos.append(parse_path("TO", arg or "")[0])
+        except BadMail as error:
+            first, count = self._refused.get(error.reason, (f"{error.status} {error}", 0))
+            self._refused[error.reason] = first, count + 1
+            return await self.push(f"{error.status} {error}")
+        await self._reply("250 2.1.5 Ok")
 
-    def _data_command(self, _: str) -> str:
-        if not self._recipients:
-            return "503 5.5.1 RCPT comes first"
-        self._upload = Upload(self._ingress.max_size, self._ingress.disk)
-        return "354 End data with <CR><LF>.<CR><LF>"
+    async def smtp_DATA(self, arg: str | None) -> None:
+        if not (envelope := self.envelope).rcpt_tos:
+            return await self._reply("503 5.5.1 RCPT comes first")
+        await self._reply("354 End data with <CR><LF>.<CR><LF>")
+        early = await self._reader.read(len(self._unread)) if self._unread else b""
+        self._upload = upload, ended = Upload(self._ingress.max_size, self._ingress.disk), self.loop.create_future()
+        if early:
+            self.data_received(early)
+        await ended
 
-    def _receive(self, upload: Upload) -> None:
-        rest = upload.feed(self._unread)
-        self._unread[:], self._heard = rest or b"", time.monotonic()
-        if rest is not None:
-            self._upload = None
-            self._storing = as_future(self._store, upload)
-            self._storing.add_done_callback(self._acknowledge)
+        def submission() -> tuple[bytes, str, list[str]]:
+            if upload.problem:
+                raise upload.problem
+            return upload.take(), envelope.mail_from or "", envelope.rcpt_tos
 
-    def _store(self, upload: Upload) -> Awaitable[int]:
-        if upload.problem:
-            raise upload.problem
-        protocol = "ESMTP" + "S" * self._encrypted + "A" * bool(self._user)  # RFC 3848
+        await self._store(0 if upload.problem else upload.size, submission, envelope.smtp_utf8)
+
+    async def smtp_XSENDMAIL(self, arg: str | None) -> None:
+        """See `SendmailCall.hand_over`. After any refusal the caller submits by SMTP, and that refusal is logged."""
+        try:
+            if self._host or self.envelope.mail_from is not None:
+                raise ValueError
+            words = bytes.fromhex(arg or "").decode(errors="surrogateescape").split("\0")
+            convert = self._ingress.shortcut(words, self._client.removeprefix("uid:"), self._ingress.hostname)
+            await self._reply("354 Send the size, a line feed and the input")
+            if not 0 <= (size := int(await self._reader.readline())) <= SHORTCUT_LIMIT:
+                raise ValueError
+            submission = convert(await self._reader.readexactly(size))
+            self._check_size(len(submission[0]))
+            if len(submission[2]) > self._ingress.settings.max_recipients:
+                raise ValueError
+        except (ValueError, UserError, BadMail, DiskFull):
+            self._hang_up("554 5.5.0 Submit this by SMTP")
+            return await self._reply("")
+        await self._store(size, lambda: submission, not "".join([submission[1], *submission[2]]).isascii())
+
+    async def _store(self, size: int, submission: Callable[[], tuple[bytes, str, list[str]]], utf8: bool) -> None:
+        host, protocol = self._ingress.hostname, "ESMTP" + "S" * self._encrypted + "A" * bool(self._user)  # RFC 3848
         origin = f"[{'IPv6:' * (':' in self._host)}{self._host}]" if self._host else self._client
-        trace = f"from {self._helo or 'unknown'} ({origin})\r\n\tby {host_name()} (mailqueued) with {protocol}"
-        client = f"{self._user}@{self._client}" if self._user else self._client
-        envelope, utf8 = (self._sender or "", self._recipients), self._smtputf8
+        trace = f"from {self.session.host_name or 'unknown'} ({origin})\r\n\tby {host} (mailqueued) with {protocol}"
 
         def make() -> Mail:
-            return prepare(upload.take(), *envelope, trace=trace, host=host_name(), now=time.time(), smtputf8=utf8)
+            return prepare(*submission(), trace=trace, host=host, now=time.time(), smtputf8=utf8)
 
-        keep = functools.partial(self._ingress.keep, client)
-        return self._ingress.large_mail.prepare(upload.size, make, keep)
-
-    def _acknowledge(self, stored: asyncio.Future[int]) -> None:
-        self._storing, self._heard = None, time.monotonic()
-        if stored.cancelled():
-            return
-        error = stored.exception()
-        self._say(self._reply_to(error) if error else f"250 2.0.0 Ok: queued as {stored.result()}")
-        self._forget_mail()
-        if self._ingress.stopping:
+        self._is_storing = True
+        try:
+            id = await self._ingress.store(size, make, f"{self._user}@{self._client}" if self._user else self._client)
+            self._say(f"250 2.0.0 Ok: queued as {id}")
+        except Exception as error:
+            await self.push(await self.handle_exception(error))
+        self._is_storing, self._heard = False, time.monotonic()
+        self.envelope = self._create_envelope()
+        if self._ingress.is_stopping:
             self.leave_unless_storing()
-        elif self._unread:
-            self._proceed()
-
-    def _refuse_http(self, _: str) -> str:
-        """A web page can aim a request at this port, and put SMTP in its body."""
-        return self._refusal(Refusal.ACCESS, "421 4.7.0 This is an SMTP port")
-
-    _COMMANDS: ClassVar[dict[str, Callable[[Session, str], str]]] = {
-        "HELO": _helo_command,
-        "EHLO": _ehlo_command,
-        "MAIL": _mail_command,
-        "RCPT": _rcpt_command,
-        "DATA": _data_command,
-        "RSET": _rset_command,
-        "QUIT": lambda *_: "221 2.0.0 Bye",
-        "VRFY": lambda *_: "252 2.0.0 Cannot verify; send the mail",
-        "HELP": lambda *_: "214 2.0.0 See RFC 5321",
-        **dict.fromkeys(["GET", "POST", "PUT", "OPTIONS", "CONNECT", "HOST:"], _refuse_http),
-    }
+        await self._reply("")
 
 
 def _peer_uid(sock: socket.socket) -> str:
@@ -5033,222 +6236,1559 @@ def _peer_uid(sock: socket.socket) -> str:
 
 
 # ======================================================================================================================
-# DAEMON: take the lock and the sockets, put the parts together, and stop them in order.
+# VIEWS: what operators see of the queue and the history, the trouble in it, and the changes that they make.
+# ======================================================================================================================
+
+STALLED_AFTER = 60
+WAITING_TOO_LONG = HOUR
+ERROR_SAMPLE = 20_000  # `status` counts the errors of this many rows of each state.
+OUTCOMES = ("sent", "expired", "deleted")
+
+# What is wrong, and what to do about it. The alert rules, `status`, notices and the web page all go by this list.
+CONDITIONS = {
+    "daemon_down": ("The daemon is not running.", "Read the end of its log, and start it."),
+    "stalled": (
+        "The daemon is not working through the queue.",
+        "Look in its log for a full disk or a locked database.",
+    ),
+    "disk_full": ("The disk is too full to accept mail, or just was.", "Free some space on the database's disk."),
+    "relay_down": ("Relay {} is down.", "`mailqueued check` shows which step fails. Mail leaves once it is back."),
+    "relay_refusing": ("Relay {} is refusing mail.", "Read its reply, and check the account. Mail waits until then."),
+    "paused": ("Sending is paused {}.", "`mailqueued resume` ends an operator's pause. A relay's ends by itself."),
+    "waiting": ("Mail has waited for {}.", "`mailqueued list` shows why. Mend the cause, then `mailqueued retry`."),
+    "failed": ("Mail has failed in the last hour ({}).", "See `mailqueued list --state failed`, then retry or resend."),
+    "expired": ("Failed mail was purged in the last hour.", "See `mailqueued history --state expired`."),
+    "uncertain": (
+        "Mail may or may not have been delivered ({}).",
+        "Look in the relay's log, then release or delete it.",
+    ),
+    "held": ("Mail is held ({}).", "See `mailqueued list --state held`, then release or delete it."),
+}
+
+# What each of an operator's commands sets, in the states that MOVES allows. The triggers do the rest. None deletes.
+_CHANGES: dict[str, dict[str, object] | None] = {
+    "retry": {"retry_count": 0, "last_try_time": None},
+    "hold": {
+        "state": State.HELD,
+        "outage": 0,
+        "error": SQL("'held by an operator' || coalesce('; before: ' || error, '')"),
+    },
+    "release": {
+        "state": fn.iif(Row.flight, State.SENDING, State.QUEUED),
+        **dict.fromkeys(["retry_count", "crashes", "resent", "backoffs"], 0),
+        **dict.fromkeys(["last_try_time", "error", "symptoms"]),
+        "send_after": fn.iif(Row.state == State.SCHEDULED, fn.datetime("now"), Row.send_after),
+        "reset_time": fn.datetime("now"),
+    },
+    "delete": None,
+}
+_NEXT_TRY = fn.iif(
+    Row.state.in_([State.QUEUED, State.DEFERRED]) & (Row.due > 0), fn.datetime(Row.due, "unixepoch"), None
+)
+_ROW_COLUMNS = {
+    **{name: getattr(Row, name) for name in ("id", "state", "from_address", "to_address")},
+    "delivered_to": Row.mailbox,
+    "subject": Row.subject,
+    "message_id": StoredMail.select(StoredMail.message_id).where(StoredMail.id == Row.mail_id),
+    **{name: getattr(Row, name) for name in ("priority", "retry_count", "attempts", "last_try_time")},
+    "next_try": fn.iif(Row.state == State.SCHEDULED, Row.send_after, _NEXT_TRY),
+    **{name: getattr(Row, name) for name in ("send_after", "created", "error", "content_type", "message")},
+}
+_HISTORY_COLUMNS = {name: field for name, field in cast(Any, History)._meta.fields.items() if name != "mail_id"}
+
+
+class Trouble(NamedTuple):
+    condition: str
+    severity: int  # 1 needs a look, and 2 means that mail is not flowing.
+    text: str
+    advice: str
+
+
+class Survey(NamedTuple):
+    """The queue at a glance."""
+
+    counts: dict[str, int]
+    oldest: float | None  # The age of the mail that has waited longest.
+    relays: list[dict[str, Any]]  # See `Relay.summary`.
+    troubles: list[Trouble]  # The worst first.
+    is_paused: bool
+    is_running: bool
+    pid: int | None
+    redirect_to: str | None
+
+    @property
+    def severity(self) -> int:
+        return self.troubles[0].severity if self.troubles else 0
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Rows that meet all of these."""
+
+    ids: Sequence[int] = ()
+    states: Sequence[str] = ()
+    recipient: str | None = None
+    sender: str | None = None
+    subject: str | None = None
+    error: str | None = None
+    message_id: str | None = None
+    since: float | None = None
+    before: float | None = None
+    anywhere: str | None = None  # In an address, the subject or the Message-ID.
+
+
+def age(seconds: float) -> str:
+    """Such as 45s, 5m, 3h 20m or 2d 4h."""
+    minutes, hours, days = (int(seconds // unit) for unit in (60, HOUR, DAY))
+    if days:
+        return f"{days}d {hours % 24}h"
+    return f"{hours}h {minutes % 60}m" if hours else f"{minutes}m" if minutes else f"{max(int(seconds), 0)}s"
+
+
+def count_of(number: int, noun: str = "row") -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _matches(column: Any, text: str, *, before: bool = True, after: bool = True) -> Any:
+    """Without regard to case. LIKE knows the case of ASCII only, so other text is spelled out for GLOB."""
+    if text.isascii():
+        pattern = "%" * before + re.sub(r"[%_\\]", r"\\\g<0>", text) + "%" * after
+        return peewee.Function("like", [pattern, peewee.Cast(column, "TEXT"), "\\"])
+    forms = ({form for form in (c, c.lower(), c.upper()) if len(form) == 1} for c in text)
+    pattern = "".join("^" if "^" in each else f"[{''.join(each)}]" for each in forms)
+    return fn.glob("*" * before + pattern + "*" * after, peewee.Cast(column, "TEXT"))
+
+
+def _names(column: Any, text: str) -> Any:
+    """A whole address or "@domain" matches only itself, so that bob@example.com does not select jimbob@example.com."""
+    if "@" not in text.rstrip("@"):
+        return _matches(column, text)
+    is_domain = text.startswith("@")
+    in_list = fn.search(("" if is_domain else r"(?<![^\s<,;])") + re.escape(text) + r"(?![^\s>,;])", _raw(column))
+    return _matches(column, text) & (_matches(column, text, before=is_domain, after=False) | in_list)
+
+
+def _condition(selection: Selection, columns: Mapping[str, Any]) -> Any:
+    """For the queue or the history, whose columns differ in a few names."""
+    state, error, when = (
+        next(columns[name] for name in names if name in columns)
+        for names in (("state", "outcome"), ("error", "reply"), ("created", "time"))
+    )
+    recipients, sender = (columns["to_address"], columns["delivered_to"]), columns["from_address"]
+    condition: Any = SQL("1")
+    if selection.ids:
+        condition &= columns["id"].in_(selection.ids)
+    if selection.states:
+        condition &= _unindexed(state).in_(selection.states)
+    if selection.since is not None:
+        condition &= when >= sql_time(int(selection.since))
+    if selection.before is not None:
+        condition &= when < sql_time(int(selection.before))
+    searches: list[tuple[Callable[[Any, str], Any], Sequence[Any], str | None]] = [
+        (_names, recipients, selection.recipient),
+        (_names, [sender], selection.sender),
+        (_matches, [columns["subject"]], selection.subject),
+        (_matches, [error], selection.error),
+        (_matches, [columns["message_id"]], selection.message_id),
+        (_matches, [*recipients, sender, columns["subject"], columns["message_id"]], selection.anywhere),
+    ]
+    for match, places, text in searches:
+        if text is not None:
+            condition &= functools.reduce(operator.or_, [match(place, text) for place in places])
+    return condition
+
+
+class Views(Store):
+    def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
+        super().__init__(router, has_lock=has_lock, patience=patience)
+        self.lock = threading.Lock()  # For threads that share it.
+        self._peewee.register_function(
+            lambda pattern, text: bool(re.search(f"(?i){pattern}", decoded(text))), "search", 2
+        )
+
+    # At a glance
+
+    _WAIT_BEGAN = fn.unixepoch(fn.min(fn.max(Row.created, fn.coalesce(Row.send_after, ""))))
+    _COUNT = _sql(Row.select(fn.count(), _WAIT_BEGAN).where(Row.state == _p("state")))
+    _OLDEST_STRUCK = _sql(Row.select(_WAIT_BEGAN).where((Row.outage == 1) & (_unindexed(Row.state) == State.FAILED)))
+    _FAILED_SINCE = _sql(
+        Row.select(fn.count()).where((Row.state == State.FAILED) & (Row.due >= 0) & (Row.last_try_time > _p("time")))
+    )
+
+    def survey(self, relays: list[dict[str, Any]] | None = None) -> Survey:
+        """The daemon passes what it knows of the `relays`, as a full disk can keep that out of the notes."""
+        now, notes, (is_running, pid) = time.time(), self.notes(), running_daemon(self.path)
+        found = {state.value: self._all(self._COUNT, state=state.value)[0] for state in State}
+        counts = {state: count for state, (count, _) in found.items()}
+        began = [found[state][1] for state in (State.QUEUED, State.SENDING, State.DEFERRED)]
+        began += [self._value(self._OLDEST_STRUCK)] if self.queue.keep_failed is None else []
+        oldest = max((max(now - each, 0) for each in began if each), default=None)
+        relays = relays or json.loads(notes.get("relays", "[]"))
+        if not is_running:
+            relays = [relay | {"state": "unknown", "refusing": 0, "slowed": False} for relay in relays]
+        down, refusing = ([each for each in relays if each["state"] == state] for state in ("down", "refusing"))
+        pausers = ["by an operator"] * bool(notes.get("paused")) + [
+            f"by relay {each['name']}" for each in relays if each["state"] == "paused"
+        ]
+        failed = self._value(self._FAILED_SINCE, time=sql_time(int(now - HOUR)))
+        levels: dict[str, tuple[int, str]] = {
+            "daemon_down": (2 * (not is_running), ""),
+            "stalled": (2 * (is_running and now - lock_file(self.path).stat().st_mtime > STALLED_AFTER), ""),
+            "disk_full": (
+                2 * (not Disk(self.path).has_room() or 0 <= now - notes.get("last disk refusal", 0) < 900),
+                "",
+            ),
+            "relay_down": (2 * bool(down), ", ".join(each["name"] for each in down)),
+            "relay_refusing": (
+                max((each["refusing"] for each in refusing), default=0),
+                ", ".join(each["name"] for each in refusing),
+            ),
+            "paused": (bool(pausers), " and ".join(pausers)),
+            "waiting": ((oldest or 0) > WAITING_TOO_LONG, age(oldest or 0)),
+            "failed": (bool(failed), count_of(failed, "recipient")),
+            "expired": (0 <= now - notes.get("last expired", 0) < HOUR, ""),
+            **{state: (bool(counts[state]), count_of(counts[state], "recipient")) for state in ("uncertain", "held")},
+        }
+        troubles = [
+            Trouble(name, int(level), CONDITIONS[name][0].format(detail), CONDITIONS[name][1])
+            for name, (level, detail) in levels.items()
+            if level
+        ]
+        troubles.sort(key=lambda trouble: -trouble.severity)
+        redirect_to = json.loads(notes.get("redirect", "[null]"))[0] if is_running else self.queue.redirect_to
+        return Survey(counts, oldest, relays, troubles, bool(notes.get("paused")), is_running, pid, redirect_to)
+
+    _ERRORS = _sql(Row.select(_raw(Row.error)).where(Row.state == _p("state")).limit(ERROR_SAMPLE))
+
+    def commonest_errors(self) -> list[tuple[str, int]]:
+        errors = Counter(error for state in State for error in self._values(self._ERRORS, state=state.value) if error)
+        return [(decoded(error), count) for error, count in errors.most_common(5)]
+
+    _SENT_BETWEEN = _sql(
+        History.select(fn.count()).where(
+            (History.time >= _p("start")) & (History.time < _p("end")) & (History.outcome == "sent")
+        )
+    )
+    _FAILED_BY_HOUR = _sql(
+        Row.select(fn.substr(Row.last_try_time, 1, 13), fn.count())
+        .where((Row.state == State.FAILED) & (Row.due >= 0) & (Row.last_try_time >= _p("start")))
+        .group_by(SQL("1"))
+    )
+
+    def by_hour(self, hours: int) -> list[tuple[str, int, int]]:
+        """The start of each of the last hours, the recipients sent in it, and the failed rows last tried in it."""
+        starts = [sql_time(int(time.time() // HOUR - ago) * HOUR) for ago in range(hours - 1, -2, -1)]
+        failed = dict(self._all(self._FAILED_BY_HOUR, start=starts[0]))
+        return [
+            (start, self._value(self._SENT_BETWEEN, start=start, end=end), failed.get(start[:13], 0))
+            for start, end in itertools.pairwise(starts)
+        ]
+
+    # Rows. The ids are found first, so that no snapshot stays open while a reader takes its time.
+
+    def _ids(self, query: Any) -> Sequence[int]:
+        try:
+            return array.array("q", (id for (id,) in self._sqlite.execute(*query.sql())))
+        except apsw.Error as error:
+            raise self._translated(error) from error
+
+    def queued_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
+        query = Row.select(Row.id).where(_condition(selection, _ROW_COLUMNS))
+        return self._ids(query.order_by(Row.id.desc()).limit(newest) if newest else query.order_by(Row.id))
+
+    def history_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
+        query = History.select(History.id).where(_condition(selection, _HISTORY_COLUMNS))
+        return self._ids(query.order_by(History.time.desc(), History.id.desc()).limit(newest))
+
+    def _read(self, columns: Mapping[str, Any], ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+        selected = [fn.iif(fn.typeof(each) == "text", _text(each), each) for each in columns.values()]
+        query = _sql(
+            columns["id"].model.select(*selected).where(_IS_THIS_ROW if "state" in columns else History.id == _p("id"))
+        )
+        for id in ids:
+            for row in self._all(query, id=id):
+                yield dict(
+                    zip(columns, (decoded(each) if isinstance(each, bytes) else each for each in row), strict=True)
+                )
+
+    def rows(self, ids: Sequence[int], *, with_text: bool = False) -> Iterator[dict[str, Any]]:
+        return self._read({name: each for name, each in _ROW_COLUMNS.items() if with_text or name != "message"}, ids)
+
+    def history(self, ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+        return self._read(_HISTORY_COLUMNS, ids)
+
+    def find(self, id: int) -> dict[str, Any]:
+        """A row of the queue, which has a `state`, or else of the history, which has an `outcome`."""
+        for row in itertools.chain(self.rows([id], with_text=True), self.history([id])):
+            return row
+        raise UserError(f"no mail has the id {id}, in the queue or in `mailqueued history`")
+
+    _QUEUED_MAIL = _sql(Row.select(Row.mail_id).where(_IS_THIS_ROW))
+    _KEPT_MAIL = _sql(
+        History.select(Kept.id)
+        .join(Kept, on=Kept.id == History.mail_id)
+        .where((History.id == _p("id")) & (History.outcome == "sent") & (Kept.time > _p("since")))
+    )
+    _CONTENT = _sql(StoredMail.select(StoredMail.head, StoredMail.body).where(StoredMail.id == _p("id")))
+
+    def content(self, id: int, most: int = sys.maxsize) -> bytes | None:
+        """At least so much of a row's message, or of the one that its columns stand for. None if it is gone."""
+        kept_since = time.time() - self.queue.keep_sent if self.queue.keep_sent else NEVER
+        with self.snapshot():
+            found = self._values(self._QUEUED_MAIL, id=id) or self._values(self._KEPT_MAIL, id=id, since=kept_since)
+            if not found or found[0] is None:
+                return self.columns(id).composed()[0] if found else None
+            rest = (self.piece(found[0], at) or b"" for at in range(PIECE, most, PIECE))
+            return b"".join([*self._all(self._CONTENT, id=found[0])[0], *itertools.takewhile(bool, rest)])
+
+    # Changes
+
+    @staticmethod
+    def states_for(command: str, selection: Selection) -> list[str]:
+        """Uncertain mail may have been delivered, and scheduled mail was meant to wait, so they must be named."""
+        shy = {State.UNCERTAIN, *[State.SCHEDULED] * (command == "release" or selection == Selection())}
+        named = selection.states or [state for state in State if selection.ids or state not in shy]
+        return [state.value for state in MOVES[command] if state in named]
+
+    def ids_for(self, command: str, selection: Selection) -> Sequence[int]:
+        states = self.states_for(command, selection)
+        return self.queued_ids(dataclasses.replace(selection, states=states)) if states else []
+
+    def change(self, command: str, ids: Sequence[int], states: Sequence[str]) -> int:
+        """Apply a command to those rows that are still in these states, in short transactions. Return their number."""
+        values, changed = _CHANGES[command], 0
+        applies = _among_ids(Row.id) & _unindexed(Row.state).in_(states)
+        statement = _sql((Row.update(**values) if values else Row.delete()).where(applies))
+        for at in range(0, len(ids), BATCH):
+            with self.transaction():
+                began = time.monotonic()
+                self._by_id(statement, ids[at : at + BATCH])
+                changed += self._changed
+            time.sleep(max((time.monotonic() - began) / 2, 0.003))  # The daemon's turn at the lock.
+        return changed
+
+    def set_paused(self, is_paused: bool) -> None:
+        with self.transaction():
+            self.set_notes({"paused": int(is_paused)})
+
+    def resend(self, id: int, address: str | None, client: str, *, dry_run: bool = False) -> tuple[int, str]:
+        """Queue a copy, which takes the place of a failed row. Return its id and its recipient."""
+        row, host = self.find(id), self.router.settings.hostname
+        if (state := row.get("state") or row["outcome"]) not in (State.FAILED, "sent"):
+            advice = "; `release` sends it" if state in MOVES["release"] else ""
+            raise UserError(f"mail {id} is {state}, and resend applies to failed and sent mail{advice}")
+        try:
+            if state == State.FAILED and not row["message_id"] and self._value(self._QUEUED_MAIL, id=id) is None:
+                columns = self.columns(id)
+                raw, sender, recipients = columns._replace(to_address=address or columns.to_address).composed()
+            elif content := self.content(id):
+                # A failed row's aliases may have been mended, and a sent one goes where it went.
+                old = row["to_address"] if state == State.FAILED and not row["delivered_to"] else row["delivered_to"]
+                sender, recipients = parse_author(row["from_address"] or "").address, parse_recipients([address or old])
+                raw = _as_copy(content, row["to_address"], address)
+            else:
+                raise UserError(f"the content of mail {id} is gone; queue.keep_sent keeps it for resend")
+            mail = prepare(raw, sender, recipients, trace=f"by {host} (mailqueued resend)", host=host, now=time.time())
+        except BadMail as error:
+            raise UserError(f"mail {id} cannot be sent again: {error}") from None
+        if dry_run:
+            return 0, ", ".join(recipients)
+        with self.transaction():
+            if state == State.FAILED and self._value(self._STATE, id=id) != State.FAILED:
+                raise UserError(f"mail {id} is no longer failed")
+            new = self.accept(mail._replace(priority=row.get("priority") or mail.priority), client, place=False)
+            if state == State.FAILED:
+                self.replace_failed(id, f"resent as {new}")
+        return new, ", ".join(recipients)
+
+    # Restoring
+
+    _SEQUENCES = "SELECT name, seq FROM {}.sqlite_sequence"
+    _DOUBT = "restored from a backup, and may have been sent since"
+
+    def doubt_every_row(self) -> None:
+        """For a copy of a backup. What became of its rows after it was made is not known."""
+        state = fn.iif(Row.state == State.HELD, State.HELD, State.UNCERTAIN)
+        error = fn.iif(
+            Row.state == State.HELD, Row.error, SQL(f"'{self._DOUBT}' || coalesce('; before: ' || error, '')")
+        )
+        cleared = {**dict.fromkeys(["flight", "fenced", "outage"], 0), **dict.fromkeys(["lane", "due", "report_due"])}
+        with self.transaction():
+            self._all(_sql(Row.update(state=state, error=error, moves=fn.abs(Row.moves) + 1, **cleared)))
+
+    def skip_ids(self) -> None:
+        """For a backup that stands alone. Nobody knows how many ids were given out after it was made."""
+        with self.transaction():
+            self._all("UPDATE sqlite_sequence SET seq = seq + :gap WHERE name LIKE 'email_%'", gap=10**9)
+            if not self._value(self._LAST_ID):
+                self._all("INSERT INTO sqlite_sequence VALUES ('email_queue', :gap)", gap=10**9)
+
+    def take_missing(self, backup: Path) -> int:
+        """Add the rows of a doubted backup that neither wait nor have finished here, and return their number."""
+        self._all("ATTACH :file AS backup", file=str(backup))
+        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        is_same = self.notes()["origin"] == self._value("SELECT value FROM backup.queue_note WHERE name = 'origin'")
+        here, there = (dict(self._all(self._SEQUENCES.format(each))) for each in ("main", "backup"))
+        # The ids of another database mean other mail, so they are moved past ours.
+        row_gap, mail_gap = (0 if is_same else here.get(name, 0) for name in ("email_queue", "email_mail"))
+        unknown = f"id + {row_gap} NOT IN (SELECT id FROM main.email_queue UNION ALL SELECT id FROM main.email_history)"
+        needed = f"+ {mail_gap} IN (SELECT mail_id FROM main.email_queue EXCEPT SELECT id FROM main.email_mail)"
+        with self.transaction():
+            self._copy_from_backup("email_text", unknown, id=row_gap)
+            added = self._copy_from_backup("email_queue", unknown, id=row_gap, mail_id=mail_gap, report_id=mail_gap)
+            self._copy_from_backup("email_history", unknown, id=row_gap, mail_id=mail_gap)
+            self._copy_from_backup("email_piece", f"mail_id {needed}", id=None, mail_id=mail_gap)
+            self._copy_from_backup("email_mail", f"id {needed}", id=mail_gap)
+            for name, gap in (("email_queue", row_gap), ("email_mail", mail_gap)):
+                last = max(here.get(name, 0), there.get(name, 0) + gap)
+                self._all("DELETE FROM main.sqlite_sequence WHERE name = :name", name=name)
+                self._all("INSERT INTO main.sqlite_sequence VALUES (:name, :last)", name=name, last=last)
+        return added
+
+    def _copy_from_backup(self, table: str, condition: str, **gaps: int | None) -> int:
+        """The columns that both files have, users' own included. A gap is added to a column, and None renumbers it."""
+        here, there = (
+            self._values(f"SELECT name FROM pragma_table_info('{table}', '{each}')") for each in ("main", "backup")
+        )
+        names = {
+            name: '"' + name.replace('"', '""') + '"'
+            for name in here
+            if name in there and gaps.get(name, 0) is not None
+        }
+        values = ", ".join(f"{quoted} + {gaps[name]}" if name in gaps else quoted for name, quoted in names.items())
+        target = f"main.{table} ({', '.join(names.values())})"
+        self._all(f"INSERT INTO {target} SELECT {values} FROM backup.{table} WHERE {condition}")
+        return self._sqlite.changes()
+
+    def check_integrity(self) -> None:
+        if (verdict := self._value("PRAGMA quick_check(1)")) != "ok":
+            raise Damaged(f"it is damaged: {verdict}")
+
+
+def _as_copy(message: bytes, recipient: str, corrected: str | None) -> bytes:
+    """Without its Message-ID, as receivers drop what they have seen, or the signatures that this breaks."""
+
+    def replaced(mailbox: Mailbox) -> str | None:
+        is_it = corrected and mailbox.address.lower() == recipient.lower()
+        return format_mailbox(Mailbox(mailbox.name, corrected or "")) if is_it else None
+
+    start = message.find(b"\r\n\r\n") + 2 if b"\r\n\r\n" in message else len(message)
+    fields = [field for field in fields_of(message[:start]) if field[0] not in (b"message-id", b"dkim-signature")]
+    for index, (name, whole) in enumerate(fields):
+        if name in (b"to", b"cc") and (value := edit_mailboxes(value_of(whole), replaced)) != value_of(whole):
+            fields[index] = make_field(whole[: len(name)].decode(), value)
+    return join_head(fields) + message[start:]
+
+
+def _views_of(file: Path, settings: Settings) -> contextlib.closing[Views]:
+    """For a file that no daemon serves."""
+    elsewhere = dataclasses.replace(settings, queue=dataclasses.replace(settings.queue, path=file))
+    return contextlib.closing(Views(Router(elsewhere), has_lock=True))
+
+
+def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
+    """Return the rows taken from the backup, where the replaced file is kept, and why that could not be read, if so."""
+    database, unreadable = settings.queue.database, "there is none"
+    if backup.stat().st_size == 0 or backup.resolve() == database:
+        raise UserError(f"{backup} is not a backup; `mailqueued backup` makes one")
+    database.parent.mkdir(0o700, parents=True, exist_ok=True)
+    is_running = UserError(f"a daemon is serving {database}; stop it, and any socket unit, first")
+    with daemon_lock(database, is_running), tempfile.TemporaryDirectory(dir=database.parent) as folder:
+        result, merged = Path(shutil.copyfile(backup, Path(folder, backup.name))), Path(folder, "merged", "queue.db")
+        with _views_of(result, settings) as views:
+            views.check_integrity()
+            views.doubt_every_row()
+            added = len(views.queued_ids(Selection()))
+        try:
+            if database.exists() and database.stat().st_size:
+                merged.parent.mkdir()
+                with _views_of(database, settings) as views:
+                    views.copy_to(merged)
+                with _views_of(merged, settings) as views:
+                    added, result, unreadable = views.take_missing(result), merged, ""
+        except UserError as error:
+            unreadable = str(error).removesuffix(f"; {_REPAIR_ADVICE}")
+        if unreadable:
+            with _views_of(result, settings) as views:
+                views.skip_ids()
+        return added, _replace_database(database, result), unreadable
+
+
+def _replace_database(database: Path, new: Path) -> Path | None:
+    kept = Path(f"{database}-replaced-{time.time_ns()}") if database.exists() else None
+    with new.open("rb") as file:
+        give_away(file.fileno(), database if kept else database.parent)
+        os.fchmod(file.fileno(), database.stat().st_mode & 0o666 if kept else 0o600)
+    if kept:
+        os.link(database, kept)
+    for suffix in ("-wal", "-shm"):  # They belong to the old file, and would corrupt the new.
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{database}{suffix}", f"{kept or f'{database}-replaced-{time.time_ns()}'}{suffix}")
+    os.replace(new, database)
+    sync_folder(database.parent)
+    return kept
+
+
+# ======================================================================================================================
+# MONITORING: metrics for Prometheus, and notices for hosts without it. They run in threads that cannot slow the mail.
+# ======================================================================================================================
+
+COUNTERS = {  # By event.
+    "accepted": ("accepted", "Recipients taken into the queue."),
+    "sent": ("sent", "Recipients taken by a relay."),
+    "deferred": ("deferred", "Tries that failed and will be repeated."),
+    "failed": ("failed", "Recipients given up on."),
+    "expired": ("expired", "Failed recipients purged after keep_failed."),
+    "uncertain": ("uncertain", "Recipients whose mail may or may not have been delivered."),
+    "duplicate": ("duplicates", "Recipients of mail that was submitted again, and not queued again."),
+}
+LATENCY_BUCKETS = (
+    *(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 7.5, 10, 15, 20, 30, 45),
+    *(60 * minutes for minutes in (1, 1.5, 2, 3, 4, 5, 6, 7.5, 10, 15, 20, 30, 45, 60, 120, 240, 360, 720, 1440)),
+)
+UNHEALTHY_AFTER = 60
+NOTICE_INTERVAL, HEARTBEAT_INTERVAL = 5, 60
+HTTP_TIMEOUT = 20
+
+WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+
+
+def serve_http(app: WsgiApp, listener: socket.socket) -> None:
+    """With limits on connections, threads and sizes, so that no client can starve SMTP of them."""
+    import waitress.server
+
+    for name in ("waitress", "waitress.queue"):
+        logging.getLogger(name).disabled = True
+    server = waitress.server.create_server(
+        app,
+        sockets=[listener],
+        threads=2,
+        connection_limit=100,
+        channel_timeout=5,
+        cleanup_interval=1,
+        max_request_header_size=32_000,
+        max_request_body_size=32_000,
+        asyncore_use_poll=True,  # select() fails on a descriptor above 1023.
+        ident="mailqueued",
+    )
+    threading.Thread(target=server.run, name="http", daemon=True).start()
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *args: object, **kwargs: object) -> None:
+        """A redirect could lead away from HTTPS."""
+
+
+def call_url(request: urllib.request.Request, ca_file: Path | None = None) -> tuple[int, bytes]:
+    """The status, and the start of the body. Raises OSError."""
+    context = trusting(None)
+    if ca_file:
+        context.load_verify_locations(ca_file)
+    proxies = urllib.request.ProxyHandler(
+        {} if is_loopback(urllib.parse.urlsplit(request.full_url).hostname or "") else None
+    )
+    opener = urllib.request.build_opener(proxies, urllib.request.HTTPSHandler(context=context), _NoRedirects)
+    request.add_header("User-Agent", f"mailqueued/{__version__}")
+    try:
+        try:
+            response = opener.open(request, timeout=HTTP_TIMEOUT)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            return response.status, response.read(2**20)
+    except (urllib.error.URLError, http.client.HTTPException, ValueError) as error:
+        raise OSError(str(getattr(error, "reason", type(error).__name__))) from None
+
+
+class Metrics:
+    def __init__(self, views: Views) -> None:
+        self._views, notes = views, views.notes()
+        self.relays: list[dict[str, Any]] = []  # These two are kept current by the daemon.
+        self.last_cycle = time.time()
+        self.notes: dict[str, Any] = {}  # What must outlast a restart.
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = prometheus_client.CollectorRegistry()
+        ours: dict[str, Any] = {"namespace": "mailqueued", "registry": self.registry}
+        self._counters = {event: prometheus_client.Counter(*about, **ours) for event, about in COUNTERS.items()}
+        for event in LASTING_EVENTS:
+            self._counters[event].inc(notes.get(f"count {event}", 0))
+        self._rejected = prometheus_client.Counter("rejected", "Refusals given to clients.", ["reason"], **ours)
+        for reason in Refusal:
+            self._rejected.labels(reason.value).inc(count := notes.get(f"count rejected {reason}", 0))
+            self.notes |= {f"count rejected {reason}": count} if count else {}
+        meaning = "Time from acceptance to the relay's 250, for each recipient."
+        self._latency = prometheus_client.Histogram("delivery_seconds", meaning, buckets=LATENCY_BUCKETS, **ours)
+        versions = {"version": __version__, "python": platform.python_version(), "sqlite": apsw.sqlite_lib_version()}
+        prometheus_client.Info("build", "Always 1.", **ours).info(versions)
+        self.registry.register(cast(Any, self))
+
+    def publish(self, events: Sequence[Event]) -> None:
+        """Count events, and log those that have anything to say."""
+        for name, fields, recipients, seconds in events:
+            if counter := self._counters.get(name):
+                counter.inc(recipients)
+            if name == "sent":
+                self._latency.observe(seconds)
+            elif name == "rejected":
+                self._rejected.labels(str(reason := fields["reason"])).inc(recipients)
+                self.notes[f"count rejected {reason}"] = self.notes.get(f"count rejected {reason}", 0) + recipients
+                self.notes |= {"last disk refusal": int(time.time())} if reason is Refusal.DISK else {}
+        LOG.add(event for event in events if event.fields)
+
+    def collect(self) -> Iterator[Metric]:
+        with self._views.lock:
+            survey = self._views.survey(self.relays)
+        relays, levels = (
+            {each["name"]: each for each in survey.relays},
+            {each.condition: each.severity for each in survey.troubles},
+        )
+        up = {name: each["state"] not in (Health.DOWN, Health.UNKNOWN) for name, each in relays.items()}
+        paused = {name: survey.is_paused or each["slowed"] for name, each in relays.items()}
+        refusing = {name: each["refusing"] for name, each in relays.items()}
+        trouble = {name: levels.get(name, 0) for name in CONDITIONS if name != "daemon_down"}
+        families: list[tuple[str, str, str, Mapping[str, float]]] = [
+            ("queue_messages", "Recipients in the queue.", "state", survey.counts),
+            ("relay_up", "1 if the last attempt to reach the relay worked.", "relay", up),
+            ("relay_paused", "1 during a slow-down or after `pause`.", "relay", paused),
+            ("relay_refusing", "1 while it refuses some mail, and 2 if it has taken none since.", "relay", refusing),
+            ("trouble", "1 if the condition needs a look, and 2 if mail is not flowing.", "condition", trouble),
+        ]
+        for name, meaning, label, values in families:
+            family = GaugeMetricFamily(f"mailqueued_{name}", meaning, labels=[label])
+            for key, value in values.items():
+                family.add_metric([key], value)
+            yield family
+        for name, meaning, value in (
+            ("oldest_waiting_seconds", "Age of the oldest mail that is due and not yet sent.", survey.oldest or 0),
+            ("database_bytes", "Size of the database and its WAL.", self._views.file_size()),
+            ("last_cycle_timestamp_seconds", "When the cycle last made progress.", self.last_cycle),
+        ):
+            yield GaugeMetricFamily(f"mailqueued_{name}", meaning, value)
+        yield CounterMetricFamily("mailqueued_log_dropped", "Log lines that nobody read in time.", LOG.dropped)
+
+    def app(self, seconds_stalled: Callable[[], float]) -> WsgiApp:
+        scrape: WsgiApp = prometheus_client.make_wsgi_app(self.registry)
+
+        def answer(request: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
+            status, body = "404 Not Found", b"try /metrics or /healthz\n"
+            if request["PATH_INFO"] == "/metrics":
+                try:
+                    return scrape(
+                        request | {"REQUEST_METHOD": request["REQUEST_METHOD"].replace("HEAD", "GET")}, start_response
+                    )
+                except Exception as error:
+                    log_error("serving metrics", error)
+                    status, body = "500 Internal Server Error", b"see the log\n"
+            elif request["PATH_INFO"] == "/healthz":
+                is_stalled = seconds_stalled() > UNHEALTHY_AFTER
+                status, body = (
+                    ("503 Service Unavailable", b"the cycle has stalled\n") if is_stalled else ("200 OK", b"ok\n")
+                )
+            start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
+            return [body]
+
+        return answer
+
+
+class Notifier:
+    """Tells notify.url when a condition begins and ends, and calls notify.heartbeat_url while there is none."""
+
+    def __init__(self, views: Views, relays: Callable[[], list[dict[str, Any]]]) -> None:
+        self._views, self._relays = views, relays
+        self._told: dict[str, int] = json.loads(views.notes().get("told", "{}"))  # The severity of each condition.
+        self._unsent: deque[dict[str, Any]] = deque(maxlen=100)
+        self._is_well = False
+        for name, loop in (("watch", self._watch), ("notices", self._send), ("heartbeat", self._beat)):
+            threading.Thread(target=loop, name=name, daemon=True).start()
+
+    @property
+    def _settings(self) -> Settings:
+        return self._views.router.settings
+
+    def _watch(self) -> None:
+        """A change counts once two looks in a row have seen it."""
+        known, last = dict(self._told), dict(self._told)
+        while True:
+            with contextlib.suppress(StoreError, UserError, OSError), self._views.lock:
+                found = {trouble.condition: trouble for trouble in self._views.survey(self._relays()).troubles}
+                now = {name: found[name].severity if name in found else 0 for name in CONDITIONS}
+                for name, level in now.items():
+                    if level == last.get(name, 0) != known.get(name, 0):
+                        known[name] = level
+                        self._unsent.append(self._notice(name, found.get(name)))
+                last, self._is_well = now, not found and all(each["state"] != Health.UNKNOWN for each in self._relays())
+            time.sleep(NOTICE_INTERVAL)
+
+    def _notice(self, condition: str, trouble: Trouble | None) -> dict[str, Any]:
+        host, text = (
+            self._settings.hostname,
+            f"{trouble.text} {trouble.advice}" if trouble else f"Over: {condition.replace('_', ' ')}.",
+        )
+        text = re.sub(r"\S*@\S*", "[address]", f"mailqueued on {host}: {text}")  # A relay may be named after one.
+        state, severity = ("begins", trouble.severity) if trouble else ("ends", 0)
+        return {"text": text, "condition": condition, "state": state, "severity": severity, "host": host}
+
+    def _send(self) -> None:
+        failures = 0
+        while True:
+            time.sleep(OUTAGE_BACKOFF.delay(failures) if failures else 0.2)
+            notify = self._settings.notify
+            if self._unsent:
+                notice = self._unsent[0]
+                failures = (
+                    0 if self._call("url", notify.url, notify.url_file, json.dumps(notice).encode()) else failures + 1
+                )
+                if not failures:
+                    with contextlib.suppress(ValueError):
+                        self._unsent.remove(notice)
+                    self._told = self._told | {notice["condition"]: notice["severity"]}
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """So that a restart neither repeats a notice nor forgets to end it."""
+        return {"told": json.dumps(self._told)}
+
+    def _beat(self) -> None:
+        while True:
+            notify, began = self._settings.notify, time.monotonic()
+            has_beaten = self._is_well and self._call(
+                "heartbeat_url", notify.heartbeat_url, notify.heartbeat_url_file, None
+            )
+            interval = HEARTBEAT_INTERVAL if has_beaten else NOTICE_INTERVAL if self._is_well else 0.5
+            time.sleep(max(began + interval - time.monotonic(), 0))
+
+    @staticmethod
+    def _call(key: str, value: str | None, file: Path | None, body: bytes | None) -> bool:
+        """True if it worked, or there is nothing to call."""
+        if not (value or file):
+            return True
+        try:
+            url = urllib.parse.urlsplit(as_secret_url(read_secret(value, file)))
+            login, _, host = url.netloc.rpartition("@")
+            headers = {"Authorization": f"Basic {_base64(urllib.parse.unquote(login))}"} if login else {}
+            request = urllib.request.Request(url._replace(netloc=host).geturl(), body, headers)
+            request.add_header("Content-Type", "application/json")
+            if (status := call_url(request)[0]) // 100 == 2:
+                return True
+            problem = f"HTTP {status}"
+        except (OSError, ValueError) as error:
+            problem = describe(error)
+        log("notice_failed", setting=f"notify.{key}", error=problem)
+        return False
+
+
+# ======================================================================================================================
+# REPORTS: the mail that tells someone of a failure (RFC 3464).
+# ======================================================================================================================
+
+_ERROR = re.compile(rf"(?:({'|'.join(Step)}): )?(.*)", re.DOTALL)
+
+
+def reporting(store: Store) -> Chore:
+    """Queue one report for each mail among the rows that are owed one."""
+
+    def report(ids: list[int]) -> None:
+        by_mail = defaultdict(list)
+        for row in store.entries(ids):
+            by_mail[row.mail_id or -row.id].append(row)
+        for rows in by_mail.values():
+            failed, mail = [row for row in rows if row.state == State.FAILED], None
+            head = store.head(rows[0].mail_id) or make_field("Subject", printable(rows[0].subject[:MAX_LINE]))[1]
+            with contextlib.suppress(BadMail):  # A header that cannot be quoted gets no report.
+                mail = failure_report(failed, head, store.router, time.time()) if failed else None
+            store.record_report([row.id for row in rows], mail)
+
+    return Chore(lambda each: each.unreported(time.time()), report)
+
+
+def _report_addresses(sender: str, router: Router) -> tuple[str, list[str]]:
+    """Who sends and who gets the report on a mail from this sender."""
+    try:
+        sender = parse_author(sender).address
+    except BadMail:
+        sender = ""
+    queue, public = router.settings.queue, router.public_sender(sender)
+    to = [queue.bounce_to or ""]
+    if queue.bounce_to == "sender":
+        to = [box for box, problem in router.mailboxes(sender).items() if box != sender and not problem] or [public]
+    # Providers take only senders that they know, and mail that is bound to an account stays with that account.
+    is_bound = router.route(sender) not in (None, ANY_SENDER)
+    authors = [public if is_bound else queue.default_from or "", public]
+    to = [address for address in to if "@" in address]
+    return next((author for author in authors if "@" in author and router.route(author)), to[0] if to else ""), to
+
+
+def _delivery_status(row: Entry, settings: Settings) -> str:
+    step, text = cast("re.Match[str]", _ERROR.match(row.error)).groups()
+    code = text[:3] if step and re.match(r"\d{3}\b", text) else ""
+    general = "5.0.0" if not row.outage and (code.startswith("5") or not step) else "4.4.7"
+    recipient = (row.mailbox or row.recipient)[:MAX_ADDRESS]
+    if recipient.isascii():
+        recipient = f"rfc822; {printable(recipient)}"
+    else:  # RFC 6533 3
+        recipient = "utf-8; " + re.sub(r"[^!-*,-<>-\[\]-~]", lambda c: f"\\x{{{ord(c[0]):02X}}}", recipient)
+    remote = "".join(f"Remote-MTA: dns; {each.host}\n" for each in settings.relay if code and each.label == row.relay)
+    diagnosis = printable(text[:800]).encode("ascii", "backslashreplace").decode()[:800]
+    return (
+        f"\nFinal-Recipient: {recipient}\nAction: failed\nStatus: {status_of(text) or general}\n{remote}"
+        f"Diagnostic-Code: {'smtp' if code else 'X-mailqueued'}; {diagnosis}\n"
+    )
+
+
+def failure_report(rows: Sequence[Entry], head: bytes, router: Router, now: float) -> Mail | None:
+    """On one mail's failed rows. None where there must be no report."""
+    author, to = _report_addresses(rows[0].sender, router)
+    if not to or rows[0].sender == NULL_SENDER or re.search(rb"(?im)^content-type:\s*multipart/report", head):
+        return None
+    host, boundary = router.settings.hostname, os.urandom(16).hex()
+    summary = "".join(
+        f"{printable((row.mailbox or row.recipient)[:800])}\n    {printable(row.error[:800])}\n" for row in rows
+    )
+    statuses = "".join(_delivery_status(row, router.settings) for row in rows)
+    text = (
+        f"From: Mail queue <{author}>\nTo: {', '.join(to)}\nSubject: Undelivered mail\nAuto-Submitted: auto-replied\n"
+        f'MIME-Version: 1.0\nContent-Type: multipart/report; report-type=delivery-status;\n boundary="{boundary}"\n\n'
+        f"--{boundary}\nContent-Type: text/plain; charset=utf-8\nContent-Transfer-Encoding: 8bit\n\n"
+        f"mailqueued on {host} has given up on a message for:\n\n{summary}\n"
+        f"--{boundary}\nContent-Type: message/delivery-status\n\nReporting-MTA: dns; {host}\n{statuses}\n"
+        f"--{boundary}\nContent-Type: text/rfc822-headers\n\n"
+    )
+    raw = text.encode() + ascii_head(head) + f"\n--{boundary}--\n".encode()
+    return prepare(raw, author, to, trace=f"by {host} (mailqueued)", host=host, now=now)._replace(is_report=True)
+
+
+# ======================================================================================================================
+# DKIM: sign mail as it leaves, by its From domain: RSA and SHA-256, relaxed/relaxed (RFC 6376).
+# ======================================================================================================================
+
+_SIGNED_FIELDS = re.compile(
+    rb"from|sender|reply-to|to|cc|subject|date|message-id|in-reply-to|references|mime-version"
+    rb"|content-type|content-transfer-encoding|list-.*"
+).fullmatch
+
+
+def optional_library(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        advice = f"install mailqueued with its `{extra}` extra, as in: pip install '.[{extra}]'"
+        raise UserError(
+            f"the settings for {extra} need the {module.partition('.')[0]} package; {advice}", os.EX_CONFIG
+        ) from None
+
+
+def _relaxed_field(whole: bytes) -> bytes:
+    name, _, value = whole.partition(b":")
+    return name.rstrip().lower() + b":" + re.sub(rb"[ \t]+", b" ", value.replace(CRLF, b"")).strip(b" ") + CRLF
+
+
+async def _body_hash(pieces: Iterator[bytes]) -> bytes:
+    checksum, unfinished, line_ends, has_text = hashlib.sha256(), b"", 0, False
+    for number, piece in enumerate(pieces):
+        if number:
+            await asyncio.sleep(0)  # Other mail's turn.
+        data = unfinished + piece if number else piece.removeprefix(CRLF)
+        lines, unfinished = data[: (end := data.rfind(b"\n") + 1)], data[end:]
+        if b" " in lines or b"\t" in lines:
+            lines = re.sub(rb"  +", b" ", lines.replace(b"\t", b" ")).replace(b" \r\n", CRLF)
+        if text := lines.rstrip(CRLF):  # Empty lines count only once text follows them.
+            checksum.update(CRLF * line_ends + text)
+            line_ends, has_text = 0, True
+        line_ends += (len(lines) - len(text)) // 2
+    checksum.update(CRLF * has_text)
+    return checksum.digest()
+
+
+class Dkim:
+    def __init__(self, settings: Sequence[DkimSettings]) -> None:
+        self._settings = settings
+        self._keys: dict[Path, tuple[object, Any]] = {}
+        self._formats, self._hashes, self._padding, self._rsa = (
+            optional_library(f"cryptography.hazmat.primitives.{name}", "dkim")
+            for name in ("serialization", "hashes", "asymmetric.padding", "asymmetric.rsa")
+        )
+
+    def key(self, file: Path) -> Any:
+        stamp = file_stamp(file)
+        if not stamp or self._keys.get(file, (None,))[0] != stamp:
+            try:
+                key = self._formats.load_pem_private_key(file.read_bytes(), None)
+            except OSError as error:
+                raise UserError(f"cannot read the DKIM key {file}: {describe(error)}") from None
+            except (ValueError, TypeError):
+                key = None
+            if not isinstance(key, self._rsa.RSAPrivateKey):
+                raise UserError(f"the DKIM key {file} is not an RSA private key in PEM form, without a password")
+            self._keys[file] = stamp, key
+        return self._keys[file][1]
+
+    async def sign(self, head: bytes, body: Callable[[], Iterator[bytes]]) -> bytes:
+        fields, domain = fields_of(head), ""
+        with contextlib.suppress(BadMail):
+            domain = domain_of(parse_author(first_value(fields, b"from")).address)[1:]
+        try:
+            keys = {each.selector: self.key(each.key_file) for each in self._settings if each.domain == domain}
+        except UserError as error:
+            raise Abandoned(Outcome(Verdict.SLOW_DOWN, str(error))) from None
+        if not keys:
+            return b""
+        signed = [field for field in reversed(fields) if _SIGNED_FIELDS(field[0])]  # Verifiers read from the bottom.
+        names = ": ".join([*(name.decode() for name, _ in signed), "from"])  # Once more, so that none can be added.
+        body_hash, signatures = base64.b64encode(await _body_hash(body())).decode(), b""
+        for selector, key in keys.items():
+            tags = f"v=1; a=rsa-sha256; c=relaxed/relaxed; d={domain}; s={selector}; t={int(time.time())}; h={names};"
+            unsigned = make_field("DKIM-Signature", f"{tags} bh={body_hash}; b=")[1].removesuffix(CRLF)
+            text = b"".join(_relaxed_field(whole) for _, whole in [*signed, (b"", unsigned)]).removesuffix(CRLF)
+            signature = base64.encodebytes(key.sign(text, self._padding.PKCS1v15(), self._hashes.SHA256()))
+            signatures += unsigned + signature.strip().replace(b"\n", b"\r\n ") + CRLF
+        return signatures
+
+    def make_key(self, file: Path, owner_like: Path) -> None:
+        key, formats = self._rsa.generate_private_key(65537, 2048), self._formats
+        text = key.private_bytes(formats.Encoding.PEM, formats.PrivateFormat.PKCS8, formats.NoEncryption())
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_private(file, text, owner_like)
+
+    def dns_record(self, settings: DkimSettings) -> str:
+        public = self.key(settings.key_file).public_key()
+        der = public.public_bytes(self._formats.Encoding.DER, self._formats.PublicFormat.SubjectPublicKeyInfo)
+        strings = re.findall(".{1,255}", f"v=DKIM1; k=rsa; p={base64.b64encode(der).decode()}")  # RFC 1035 3.3
+        return f"{settings.selector}._domainkey.{settings.domain}. IN TXT " + " ".join(map(json.dumps, strings))
+
+
+def write_private(file: Path, data: bytes, owner_like: Path) -> None:
+    """Whole or not at all, and for the service alone, even if root writes it."""
+    descriptor, name = tempfile.mkstemp(dir=file.parent, prefix=f".{file.name}-")
+    try:
+        with open(descriptor, "wb", buffering=0) as new:
+            give_away(descriptor, owner_like)
+            new.write(data)
+            os.fsync(descriptor)
+        os.replace(name, file)
+        sync_folder(file.parent)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+# ======================================================================================================================
+# OAUTH: access tokens for XOAUTH2, the refresh token that providers rotate, and the sign-in that gets the first.
 # ======================================================================================================================
 
 
-def _lock_file(database: Path) -> Path:
-    return Path(f"{database}-lock")
+class Tokens:
+    """One fetch serves all the connections to a relay.
 
+    A provider's new refresh token is stored where SQL users cannot reach, with a digest of the configured one that it
+    replaces. Only `must_store` refuses to go on where that is impossible: a daemon can at least remember it.
+    """
 
-@contextlib.contextmanager
-def sole_daemon(database: Path) -> Iterator[None]:
-    try:
-        lock = os.open(_lock_file(database), os.O_RDWR | os.O_CREAT, database.stat().st_mode & 0o666)
-    except OSError as error:
-        raise UserError(f"cannot open {_lock_file(database)}: {describe(error)}") from None
-    try:
-        for _ in range(10):  # `status` holds the lock for a moment.
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.05)
-        else:
-            raise UserError(f"another mailqueued is already serving {database}")
-        with contextlib.suppress(OSError):  # Not on a full disk.
-            os.pwrite(lock, b"%-10d\n" % os.getpid(), 0)
-        yield
-    finally:
-        os.close(lock)
+    def __init__(self, relay: RelaySettings, database: Path, *, must_store: bool = False) -> None:
+        self._relay, self._oauth, self._must_store = relay, cast(OAuthSettings, relay.oauth), must_store
+        self._owner_like = database.parent
+        self.folder = self._oauth.token_dir or Path(f"{database.parent}-private")
+        self._file = (
+            self.folder / f"{_digest(self._oauth.token_url, self._oauth.client_id, relay.username or '').hex()}.json"
+        )
+        self._token, self._renew_at = "", 0.0
+        self._fetch: asyncio.Task[str] | None = None
+        self._used: tuple[str, str] | None = None  # The client secret and refresh token, as last read or rotated.
+        self._unstored: dict[str, str] = {}
 
+    def _configured(self) -> str:
+        oauth = self._oauth
+        is_optional = oauth.auth_url and oauth.refresh_token_file and not os.path.lexists(oauth.refresh_token_file)
+        return "" if is_optional else relay_secret(Step.TOKEN, oauth.refresh_token, oauth.refresh_token_file)
 
-def running_daemon(database: Path) -> tuple[bool, int | None]:
-    """Whether a daemon serves this database, and its process id."""
-    with contextlib.suppress(FileNotFoundError), _lock_file(database).open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True, int(lock.read().strip() or 0) or None
-    return False, None
+    def _check_folder(self) -> None:
+        found = self.folder.lstat()
+        owners = (os.geteuid(), self._owner_like.stat().st_uid if self._owner_like.exists() else 0)
+        if found.st_uid not in owners or found.st_mode & 0o022:
+            raise PermissionError("it must be a folder that only the service's user can write")
 
+    def _secrets(self) -> tuple[str, str]:
+        configured, stored = self._configured(), {}
+        with contextlib.suppress(OSError, ValueError):
+            self._check_folder()
+            with open(os.open(self._file, os.O_RDONLY | os.O_NOFOLLOW)) as file:
+                stored = json.load(file)
+        client_secret = relay_secret(Step.TOKEN, self._oauth.client_secret, self._oauth.client_secret_file)
+        return client_secret, (stored | self._unstored).get(_digest(configured).hex(), configured)
 
-def bound_to(listener: socket.socket, kind: str = "smtp") -> Endpoint:
-    address = listener.getsockname()
-    return Endpoint("unix", os.fsdecode(address)) if listener.family == socket.AF_UNIX else Endpoint(kind, *address[:2])
-
-
-def inherited_sockets() -> dict[str, socket.socket]:
-    """The listeners that a service manager holds for us, by address (sd_listen_fds)."""
-    count = int(os.environ.get("LISTEN_FDS", 0)) if os.environ.get("LISTEN_PID") == str(os.getpid()) else 0
-    listeners = [socket.socket(fileno=descriptor) for descriptor in range(3, 3 + count)]
-    return {str(bound_to(listener)): listener for listener in listeners}
-
-
-def listen(endpoint: Endpoint, key: str, inherited: dict[str, socket.socket]) -> socket.socket:
-    if str(endpoint) in inherited:
-        return inherited.pop(str(endpoint))
-    try:
-        if endpoint.kind != "unix":
-            family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
-            return socket.create_server((endpoint.host, endpoint.port), family=family, backlog=1024)
-        with socket.socket(socket.AF_UNIX) as caller:
-            if Path(endpoint.host).is_socket() and caller.connect_ex(endpoint.host):
-                os.unlink(endpoint.host)  # Left by an earlier run.
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(endpoint.host)
-        os.chmod(endpoint.host, 0o666)  # Any local user may send mail. The folder's mode can narrow that.
-        listener.listen(1024)
-        return listener
-    except OSError as error:
-        reason = describe(error).partition(" (while attempting")[0]
-        raise UserError(f"cannot listen on {endpoint}: {reason}; free it, or change {key}") from None
-
-
-def notify(message: str) -> None:
-    """Tell the service manager, if there is one (sd_notify)."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            manager.sendto(message.encode(), socket.MSG_DONTWAIT, re.sub("^@", "\0", address))
-
-
-class Daemon:
-    def __init__(self, settings: Settings, resources: contextlib.ExitStack) -> None:
-        if not settings.relay:
-            hint = f"add a [[relay]] with a host to {SYSTEM_CONFIG} or the file that --config names"
-            raise UserError(f"no relay is set; pass --relay HOST:PORT, or {hint}", os.EX_CONFIG)
-        self._disk = Disk(settings.queue.database)
-        with contextlib.suppress(OSError):
-            if not self._disk.has_room():
-                self._disk.spend_reserve()  # Even opening the database takes some space.
-        store = resources.enter_context(contextlib.closing(Upkeep(settings, create=True, patience=0)))
-        resources.enter_context(sole_daemon(store.path))
-        reader = resources.enter_context(contextlib.closing(Upkeep(settings, patience=0.05)))
-        relays = [Relay(relay) for relay in settings.relay]
-        self.metrics = Metrics(resources.enter_context(contextlib.closing(Views(settings))), relays)
-        self._writer = Writer(store, self._disk, self.metrics.publish)
-        self._dispatcher = Dispatcher(relays, self._writer, reader, self.metrics)
-        self._cycle = Cycle(self._dispatcher)
-        self._intake = Intake(self._dispatcher)
-        self._ingress = Ingress(self._dispatcher)
-        self.listeners = self._listen(settings, resources)
-        self.ready = asyncio.Event()
-        _local_domains()
-
-    def _listen(self, settings: Settings, resources: contextlib.ExitStack) -> list[tuple[str, socket.socket]]:
-        inherited = inherited_sockets()
-        listeners = [(each.kind, listen(each, "ingress.listen", inherited)) for each in settings.ingress.listen]
-        if settings.metrics.listen:
-            listeners.append(("metrics", listen(settings.metrics.listen, "metrics.listen", inherited)))
-        listeners += [(bound_to(listener).kind, listener) for listener in inherited.values()]
-        for _, listener in listeners:
-            resources.enter_context(listener)
-        return listeners
-
-    async def run(self) -> None:
-        """Serve until SIGTERM or SIGINT. If any task dies, the task group ends the others and raises."""
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with asyncio.TaskGroup() as tasks:
-            helpers = [tasks.create_task(job) for job in (self._writer.run(), self._feed_watchdog())]
-            recovery = tasks.create_task(self._cycle.recover())
-            workers = tasks.create_task(self._work(recovery))
-            await asyncio.wait([recovery], timeout=1)  # Longer only if someone holds the lock. Mail then waits too.
-            await self._open_listeners()
-            await stop.wait()
-            notify("STOPPING=1")
-            log("stopping")
-            deadline = time.monotonic() + DRAIN_TIME
-            self._ingress.stop()
-            await self._dispatcher.stop()
+    @contextlib.contextmanager
+    def _locked(self, *, must: bool) -> Iterator[None]:
+        """Or `check` and the daemon could each use the same refresh token."""
+        with contextlib.ExitStack() as stack:
             try:
-                await asyncio.wait_for(self._drain(workers), max(deadline - time.monotonic(), 3))
-            except (TimeoutError, StoreError):
-                log("error", doing="stopping", error="the database stayed locked or full; mail may become uncertain")
-            for task in (*helpers, recovery, workers):
-                task.cancel()
-        log("stopped")
+                is_new = not os.path.lexists(self.folder)
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+                stack.callback(os.close, lock := os.open(self.folder, os.O_RDONLY | os.O_NOFOLLOW))
+                if is_new:
+                    give_away(lock, self._owner_like)
+                self._check_folder()
+                tempfile.TemporaryFile(dir=self.folder).close()
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            except OSError as error:
+                if must:
+                    raise outage(Step.TOKEN, self._cannot_store(error)) from None
+            yield
 
-    async def _work(self, recovery: Awaitable[None]) -> None:
-        await recovery
-        async with asyncio.TaskGroup() as tasks:
-            tidying = tasks.create_task(self._cycle.keep_tidy())
-            await asyncio.wait(
-                [tasks.create_task(part.run()) for part in (self._dispatcher, self._intake, self._cycle)]
+    def _cannot_store(self, error: OSError) -> str:
+        advice = "run this as the service's user or root, or set relay.oauth.token_dir"
+        return f"a new refresh token cannot be kept in {self.folder}: {describe(error)}; {advice}"
+
+    def _store(self, refresh_token: str) -> None:
+        self._unstored = {_digest(self._configured()).hex(): refresh_token}
+        try:
+            self._check_folder()
+            write_private(self._file, json.dumps(self._unstored).encode(), self.folder)
+            self._unstored = {}
+        except OSError as error:
+            if self._must_store:
+                raise outage(Step.TOKEN, self._cannot_store(error)) from None
+            log("error", doing="storing a refresh token", error=self._cannot_store(error))
+
+    def secrets_changed(self) -> bool:
+        if self._fetch and not self._fetch.done():
+            return False
+        before = self._used
+        with contextlib.suppress(Abandoned):
+            self._used = self._secrets()
+        if has_changed := before is not None and self._used != before:
+            self._renew_at = 0
+        return has_changed
+
+    def refused(self, token: str) -> None:
+        if token == self._token:
+            self._renew_at = 0
+
+    async def token(self) -> str:
+        if time.monotonic() < self._renew_at:
+            return self._token
+        if not self._fetch or self._fetch.done():
+            self._fetch = asyncio.create_task(asyncio.to_thread(self._fetch_token))
+        return await asyncio.shield(self._fetch)
+
+    def _fetch_token(self) -> str:
+        began, self._used = time.monotonic(), self._secrets()
+        if not self._used[1] and self._oauth.auth_url:
+            raise outage(Step.TOKEN, "there is no refresh token yet; run `mailqueued authorize`")
+        with self._locked(must=self._must_store) if self._used[1] else contextlib.nullcontext():
+            client_secret, refresh_token = self._used = self._secrets()
+            grant = "refresh_token" if refresh_token else "client_credentials"
+            answer = self._ask(grant_type=grant, refresh_token=refresh_token, scope=self._oauth.scope or "")
+            if refresh_token and (successor := answer.get("refresh_token")) and successor != refresh_token:
+                self._store(str(successor))
+                self._used = client_secret, str(successor)
+        stated = str(answer.get("expires_in"))
+        lifetime = float(stated) if re.fullmatch(r"\d+(\.\d+)?", stated) else 600
+        self._token, self._renew_at = str(answer["access_token"]), began + max(lifetime - 300, lifetime / 2)
+        return self._token
+
+    def _ask(self, **grant: str) -> dict[str, Any]:
+        """The token endpoint's answer, which has an access token."""
+        secrets = [*self._secrets(), self._token, grant.get("code", "")]
+        form = {
+            name: value
+            for name, value in (grant | {"client_id": self._oauth.client_id, "client_secret": secrets[0]}).items()
+            if value
+        }
+        try:
+            request = urllib.request.Request(self._oauth.token_url, urllib.parse.urlencode(form).encode())
+            status, body = call_url(request, self._relay.ca_file)
+        except OSError as error:
+            raise outage(Step.TOKEN, f"cannot reach the token endpoint: {redact(describe(error), secrets)}") from None
+        answer = {}
+        with contextlib.suppress(ValueError, RecursionError, TypeError):
+            answer = {**json.loads(body)}
+        if (
+            status != 200
+            or not isinstance(token := answer.get("access_token"), str)
+            or not re.fullmatch(r"[!-~]+", token)
+        ):
+            reason = ": ".join(str(answer[key]) for key in ("error", "error_description") if key in answer)
+            reason = " ".join(redact(reason, secrets).split())[:500] or "no access token"
+            advice = "; run `mailqueued authorize` again" * bool(self._oauth.auth_url and "invalid_grant" in reason)
+            raise outage(Step.TOKEN, f"the token endpoint answered HTTP {status}: {reason}{advice}")
+        return answer
+
+    def authorize(self, port: int) -> None:
+        """The authorization-code flow, with PKCE and a loopback redirect (RFC 7636, RFC 8252)."""
+        with self._locked(must=True):  # Before the user goes to any trouble.
+            self._secrets()
+        verifier, state = os.urandom(32).hex(), os.urandom(16).hex()
+        with socket.create_server(("127.0.0.1", port)) as listener:
+            redirect = f"http://localhost:{listener.getsockname()[1]}/"
+            query = {
+                "response_type": "code",
+                "client_id": self._oauth.client_id,
+                "redirect_uri": redirect,
+                **({"scope": self._oauth.scope} if self._oauth.scope else {}),
+                "state": state,
+                "code_challenge": base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest()).rstrip(b"="),
+                "code_challenge_method": "S256",
+                "login_hint": self._relay.username,
+                **{"access_type": "offline", "prompt": "consent"},  # Without these, Google may give no refresh token.
+            }
+            base = self._oauth.auth_url or ""
+            url = base + ("&" if "?" in base else "?") + urllib.parse.urlencode(query)
+            print(f"Open this address in a browser, and sign in as {self._relay.username}:\n\n{url}\n")
+            print(
+                "If the browser is on another machine, its last page will not load. Paste that page's address here.",
+                flush=True,
             )
-            tidying.cancel()
-
-    async def _drain(self, workers: asyncio.Task[None]) -> None:
-        await asyncio.wait([workers])
-        while self._ingress.sessions:
-            await asyncio.sleep(0.01)
-        await self._cycle.save_notes()
-        await self._writer.insist(lambda: None)
-
-    async def _open_listeners(self) -> None:
-        for kind, listener in self.listeners:
-            log("listening", kind=kind, address=bound_to(listener))
-            if kind == "metrics":
-                server = MetricsServer(listener, self.metrics, self._cycle.seconds_stalled)
-                threading.Thread(target=server.serve_forever, args=[3600], name="metrics", daemon=True).start()
-            else:
-                await self._ingress.serve(listener, tls=kind == "tls")
-        log("ready", version=__version__, database=self._writer.store.path, pid=os.getpid())
-        notify("READY=1")
-        self.ready.set()
-
-    async def _feed_watchdog(self) -> None:
-        interval = min(int(os.environ.get("WATCHDOG_USEC", 0)) / 3e6, 1)
-        while interval:
-            await asyncio.sleep(interval)
-            if self._cycle.seconds_stalled() < 2:
-                notify("WATCHDOG=1")
+            reply = _await_redirect(listener, state)
+        if "code" not in reply:
+            raise UserError(
+                f"the provider refused: {reply.get('error', 'no code')} {reply.get('error_description', '')}"
+            )
+        with self._locked(must=True):
+            answer = self._ask(
+                grant_type="authorization_code", code=reply["code"], redirect_uri=redirect, code_verifier=verifier
+            )
+            if not answer.get("refresh_token"):
+                raise UserError("the provider gave no refresh token; Microsoft needs offline_access in `scope`")
+            self._store(str(answer["refresh_token"]))
 
 
-def run_daemon(settings: Settings, alongside: Callable[[Daemon], Coroutine[Any, Any, None]] | None = None) -> int:
-    async def serve() -> None:
-        loop = asyncio.get_running_loop()
-        loop.set_exception_handler(_log_loop_error)
-        with contextlib.ExitStack() as resources:
-            daemon = Daemon(settings, resources)
-            async with asyncio.TaskGroup() as tasks:
-                extra = alongside and tasks.create_task(alongside(daemon))
-                await daemon.run()
-                if extra:
-                    extra.cancel()
+def _await_redirect(listener: socket.socket, state: str) -> dict[str, str]:
+    """The parameters of the first address with our `state`, from the browser or from standard input."""
+    addresses: SimpleQueue[str] = SimpleQueue()
 
-    keep_huge_buffers_off_the_heap()
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Log rotation scripts send it, and there is nothing to reopen.
-    try:
-        uvloop.run(serve())
-    except BaseExceptionGroup as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        log_error("running the daemon, which now exits", error)
-        return os.EX_SOFTWARE
-    return 0
+    def parameters(address: str) -> dict[str, str]:
+        return dict(urllib.parse.parse_qsl(address.strip().strip("'\"").partition("?")[2].partition("#")[0]))
+
+    def page(request: dict[str, Any], start_response: Callable[..., Any]) -> Iterator[bytes]:
+        is_ours = parameters(address := f"?{request['QUERY_STRING']}").get("state") == state
+        start_response("200 OK" if is_ours else "400 Bad Request", [("Content-Type", "text/plain")])
+        yield (
+            b"You can close this page, and go back to the terminal.\n"
+            if is_ours
+            else b"This is not the awaited answer.\n"
+        )
+        if is_ours:
+            addresses.put(address)
+
+    def read_pasted() -> None:
+        with open(0, "rb", buffering=0, closefd=False) as pasted:
+            for line in pasted:
+                addresses.put(line.decode(errors="replace"))
+
+    serve_http(page, listener.dup())
+    threading.Thread(target=read_pasted, daemon=True).start()
+    while (found := parameters(address := addresses.get())).get("state") != state:
+        if address.strip():
+            print(
+                "That address is not the answer to this sign-in: its `state` differs. Paste the whole address.",
+                flush=True,
+            )
+    return found
 
 
-def _log_loop_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A client that vanishes is not news, and the default handler's tracebacks are not log lines."""
-    error = context.get("exception")
-    if error and not isinstance(error, ConnectionError | ssl.SSLError | Trouble | StoreError):
-        log_error(context["message"], error)
+# ======================================================================================================================
+# WEB PAGE: another face on the views, for people with no shell. It decides nothing itself, and shows mail only as text.
+# ======================================================================================================================
+
+PAGE_ROWS = 50
+SHOWN_TEXT = 100_000  # Bytes of a message that are read for its page.
+
+# For each action: its button, and what is at stake.
+ACTIONS = {
+    "retry": ("Retry", "They will be tried again now."),
+    "hold": ("Hold", "They will not be sent until they are released."),
+    "release": ("Release", "They will be sent now."),
+    "delete": ("Delete", "Deleted mail is never sent, nobody is told, and it cannot be brought back."),
+}
+_STYLE = """
+:root{color-scheme:light dark;--bg:#fff;--fg:#1b1f24;--dim:#59636e;--line:#d5dae0;--card:#f5f7f9;--link:#0b5cc4;
+--s0:#1a7f37;--s1:#8a5a00;--s2:#c4232e}
+@media(prefers-color-scheme:dark){:root{--bg:#12161b;--fg:#e4e9ef;--dim:#9aa5b1;--line:#333c46;--card:#1b2128;
+--link:#74b3ff;--s0:#56c971;--s1:#e2b53e;--s2:#ff8078}}
+*{box-sizing:border-box}body{font:16px/1.5 system-ui,sans-serif;background:var(--bg);color:var(--fg);max-width:62rem;
+margin:0 auto;padding:1rem;overflow-wrap:anywhere}a{color:var(--link)}h1{font-size:1.5rem;margin:.4rem 0}
+h2{font-size:1.1rem;margin:1.6rem 0 .5rem}p{margin:.4rem 0}small,dt,th,.dim{color:var(--dim)}
+header,form,.row{display:flex;flex-wrap:wrap;gap:.5rem;align-items:center}header{margin-bottom:1.2rem}
+header>a{font-weight:700;margin-right:.5rem}header form{flex:1 1 18rem;flex-wrap:nowrap}.row{margin:.8rem 0}
+input,select,button{font:inherit;color:inherit;background:var(--bg);border:1px solid var(--dim);border-radius:6px;
+padding:.45rem .7rem;min-width:0}input[name=q]{flex:1;width:6rem}button{background:var(--card);cursor:pointer;
+white-space:nowrap;flex:none}:focus-visible{outline:3px solid var(--link);outline-offset:1px}
+.card{background:var(--card);border-left:5px solid var(--tone,var(--line));border-radius:6px;padding:.6rem 1rem;
+margin:.8rem 0}.s0,.sent,.up{--tone:var(--s0)}.s1,.held,.uncertain,.deferred,.paused{--tone:var(--s1)}
+.s2,.failed,.expired,.down,.refusing{--tone:var(--s2)}.card h1,b{color:var(--tone,inherit)}
+.counts{display:grid;grid-template-columns:repeat(auto-fit,minmax(6.2rem,1fr));gap:.5rem}
+.counts a{background:var(--card);border-radius:6px;padding:.5rem .7rem}.counts b{display:inline-block;width:100%;
+font-size:1.4rem;color:var(--fg)}table{width:100%;border-collapse:collapse}th{text-align:left;font-weight:400}
+td,th{padding:.45rem .8rem .45rem 0;border-bottom:1px solid var(--line);vertical-align:top}
+td:first-child,time{white-space:nowrap}dl{display:grid;grid-template-columns:max-content 1fr;gap:.2rem 1rem}dd{margin:0}
+pre{background:var(--card);border-radius:6px;padding:.8rem;white-space:pre-wrap;font-size:.875rem}
+svg{width:100%;height:7rem;border-bottom:1px solid var(--line);display:block}rect{fill:var(--tone)}
+.axis{display:flex;justify-content:space-between}
+@media(max-width:40rem){thead{display:none}tr{display:block;padding:.5rem 0;border-bottom:1px solid var(--line)}
+td{display:block;border:0;padding:0}}
+"""
+_TEMPLATES = {
+    "frame": """<!doctype html><html lang="en"><meta charset="utf-8"><title>{{title}} - mailqueued</title>
+<meta name="viewport" content="width=device-width,initial-scale=1"><style>{{!style}}</style>
+<header><a href="{{root}}">mailqueued</a><form action="{{root}}search" role="search">
+<input name="q" type="search" value="{{q}}" placeholder="Address, subject or Message-ID" aria-label="Search for">
+<select name="state" aria-label="State"><option value="">any state</option>
+% for each in states:
+<option{{!" selected" * (each == state)}}>{{each}}</option>
+% end
+</select><button>Search</button></form></header><main>{{!body}}</main></html>""",
+    "front": """<section class="card s{{survey.severity}}"><h1>{{title}}</h1>
+% for trouble in survey.troubles:
+<p class="s{{trouble.severity}}"><b>{{trouble.text}}</b> {{trouble.advice.replace("`", "'")}}</p>
+% end
+% if survey.redirect_to:
+<p class="s1"><b>Mail is redirected to {{survey.redirect_to}}.</b></p>
+% end
+</section><form method="post" action="{{'resume' if survey.is_paused else 'pause'}}">{{!token}}
+<button>{{"Resume sending" if survey.is_paused else "Pause sending"}}</button></form>
+<h2>In the queue</h2><nav class="counts">
+% for each, count in survey.counts.items():
+<a href="search?state={{each}}"><b>{{f"{count:,}"}}</b> {{each}}</a>
+% end
+</nav><h2>Relays</h2>
+% for relay in survey.relays:
+<p>{{relay["name"]}}: <b class="{{relay['state']}}">{{relay["state"]}}</b>
+% if relay["last_error"]:
+<br><small>Last error, {{relay["last_error_time"]}} UTC: {{clip(relay["last_error"], 500)}}</small>
+% end
+</p>
+% end
+<h2>The last 24 hours</h2><p><b class="sent">{{f"{sum(h[1] for h in hours):,}"}} sent</b>,
+<b class="failed">{{f"{sum(h[2] for h in hours):,}"}} failed</b> <small>(at most {{most}} in an hour)</small></p>
+<svg viewBox="0 0 240 100" preserveAspectRatio="none" role="img" aria-label="Sent and failed mail by hour">
+% for n, (start, sent, failed) in enumerate(hours):
+% low, high = (max(96 * each / (most or 1), 2) * bool(each) for each in (failed, sent))
+<g><title>{{start[:16]}} UTC: {{sent}} sent, {{failed}} failed</title>
+<rect class="failed" x="{{n * 10 + 1}}" y="{{100 - low}}" width="8" height="{{low}}"/>
+<rect class="sent" x="{{n * 10 + 1}}" y="{{100 - low - high}}" width="8" height="{{high}}"/></g>
+% end
+</svg><small class="axis"><span>{{hours[0][0][11:16]}} UTC</span>
+<span>{{hours[12][0][11:16]}}</span><span>now</span></small>""",
+    "search": """<h1>{{title}}</h1>
+% if actions:
+<form class="row" method="post" action="ask">{{!token}}<input type="hidden" name="q" value="{{q}}">
+<input type="hidden" name="state" value="{{state}}"><span class="dim">All that match, in the queue:</span>
+% for action in actions:
+<button name="action" value="{{action}}">{{labels[action][0]}}…</button>
+% end
+</form>
+% end
+% if rows:
+<table><thead><tr><th>State<th>To<th>Subject<th>Time</thead>
+% for row in rows:
+% now = row.get("state") or row["outcome"]
+<tr><td><b class="{{now}}">{{now}}</b><td>{{clip(row["to_address"], 80)}}
+<td><a href="mail/{{row['id']}}">{{clip(row["subject"] or "(no subject)", 120)}}</a>
+% if row.get("error"):
+<br><small>{{clip(row["error"], 160)}}</small>
+% end
+<td><time class="dim">{{(row.get("created") or row["time"])[:16]}} UTC</time>
+% end
+</table>
+% else:
+<p>No mail matches, in the queue or the history.</p>
+% end
+<nav class="row">
+% for label, link in pages:
+<a href="{{link}}">{{label}}</a>
+% end
+</nav>""",
+    "mail": """<h1>{{title}}</h1><section class="card {{now}}"><p><b>{{now}}</b>: {{meaning}}</p>
+% if row.get("error") or row.get("reply"):
+<p>{{clip(row.get("error") or row["reply"], 2000)}}</p>
+% end
+</section><div class="row">
+% for action in actions:
+<form method="post" action="../ask">{{!token}}<input type="hidden" name="id" value="{{row['id']}}">
+<button name="action" value="{{action}}">{{labels[action][0]}}</button></form>
+% end
+% if now == "failed" or (now == "sent" and header):
+<form method="post" action="../resend">{{!token}}<input type="hidden" name="id" value="{{row['id']}}">
+<input name="address" placeholder="Corrected address, if any" aria-label="Corrected address">
+<button>Resend</button></form>
+% end
+</div><dl>
+% for name, label in facts.items():
+% if row.get(name) is not None and (name != "delivered_to" or row[name] != row["to_address"]):
+<dt>{{label}}<dd>{{clip(str(row[name]), 1000)}}{{" UTC" * (name in ("created", "last_try_time", "next_try", "time"))}}
+% end
+% end
+</dl>
+% if header or text:
+<h2>Text</h2><pre>{{text}}</pre><h2>Header</h2><pre>{{header}}</pre>
+% else:
+<p class="dim">The content is no longer kept.</p>
+% end""",
+    "ask": """<section class="card s1"><h1>{{title}}</h1><p>{{stakes}}</p></section>
+<form class="row" method="post" action="apply">{{!token}}<button>{{title.rstrip("?")}}</button>
+<a href="{{back}}">Cancel</a></form>""",
+    "message": """<section class="card"><h1>{{title}}</h1><p>{{text}}</p></section>
+<p><a href="{{root}}{{back}}">Go on</a></p>""",
+}
+_MEANINGS = {
+    "queued": "it is waiting its turn.",
+    "sending": "it is on its way to the relay.",
+    "deferred": "a try failed, and it will be tried again.",
+    "failed": "it was not delivered, and will not be tried again.",
+    "uncertain": "it was handed to the relay, which never answered. It may or may not have been delivered.",
+    "held": "it will not be sent until it is released.",
+    "scheduled": "it is waiting for its time.",
+    "sent": "the relay took it.",
+    "expired": "it failed, and has been purged.",
+    "deleted": "it was removed from the queue without being sent.",
+}
+_FACTS = {
+    **{"id": "Id", "from_address": "From", "to_address": "To", "delivered_to": "Mailbox", "message_id": "Message-ID"},
+    **{"priority": "Priority", "created": "Accepted", "attempts": "Attempts", "last_try_time": "Last try"},
+    **{"next_try": "Next try", "time": "Finished", "relay": "Relay"},
+}
+
+
+def clip(text: str | None, most: int) -> str:
+    return "-" if not text else printable(text if len(text) <= most else text[: most - 3] + "...")
+
+
+def readable_text(message: bytes, depth: int = 0) -> str:
+    """The text parts of the start of a message, decoded. HTML stays source text."""
+    fields, start = split_head(message)
+    kind, delimiter, encoding = content_of(fields)
+    if delimiter and depth < 5:
+        lines = [
+            *itertools.islice(delimiter_lines(message, delimiter, start, len(message)), 20),
+            (len(message), 0, True),
+        ]
+        parts = (message[begin:end] for (_, begin, is_last), (end, _, _) in itertools.pairwise(lines) if not is_last)
+        return "\n".join(readable_text(part, depth + 1) for part in parts)
+    if not kind.startswith("text/"):
+        return f"[{kind}]"
+    content = bytes(transfer_decoded(message[start:].removeprefix(CRLF), encoding))
+    return decoded(content, named_charset(message[:start]))
+
+
+class WebPage:
+    def __init__(self, views: Views, relays: Callable[[], list[dict[str, Any]]]) -> None:
+        self._views, self._relays, self._bottle = views, relays, optional_library("bottle", "web")
+        self._request, self._response = self._bottle.request, self._bottle.response
+        self._templates = {name: self._bottle.SimpleTemplate(text) for name, text in _TEMPLATES.items()}
+        self._failed_logins = FailedLogins()
+        # Each form has a token that no other site can know. Once used, it only leads to what it led to before.
+        self._forms: dict[str, Callable[[], str] | str | None] = {}
+        style_hash = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+        self._policy = f"default-src 'none'; style-src 'sha256-{style_hash}'; form-action 'self'; "
+        self._policy += "base-uri 'none'; frame-ancestors 'none'"
+        self.app = self._bottle.Bottle()
+        self.app.route("<path:path>", ["GET", "POST"], self._serve)
+
+    def _serve(self, path: str) -> str:
+        headers = {
+            "Content-Security-Policy": self._policy,
+            "Cache-Control": "no-store",
+            "Referrer-Policy": "no-referrer",
+        }
+        self._response.headers.update(headers | {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"})
+        with self._views.lock:
+            try:
+                return self._refuse_stranger() or (
+                    self._post(path) if self._request.method == "POST" else self._get(path)
+                )
+            except (UserError, ValueError) as error:
+                return self._message(400, "That cannot be done", str(error))
+            except StoreError as error:
+                return self._message(503, "The queue is busy", f"{error}. Try again.")
+            except Exception as error:
+                log_error("serving the web page", error)
+                return self._message(500, "Something went wrong", "The daemon's log says what.")
+
+    def _refuse_stranger(self) -> str:
+        web, client = self._views.router.settings.web, self._request.environ.get("REMOTE_ADDR")
+        if login := self._request.auth:
+            is_right = self._failed_logins.check(
+                client, read_secret(web.password, web.password_file), login[1].encode()
+            )
+            if is_right:
+                return ""
+            if is_right is None:
+                self._response.status = 429
+                return "Too many failed logins. Try again in ten minutes."
+            log("web", action="login refused", client=client)
+        self._response.status = 401
+        self._response.set_header("WWW-Authenticate", 'Basic realm="mailqueued", charset="UTF-8"')
+        return "Log in with any user name, and the password in web.password."
+
+    def _render(self, template: str, title: str, *, then: Callable[[], str] | None = None, **values: object) -> str:
+        """`then` is what the page's form confirms."""
+        self._forms[token := os.urandom(16).hex()] = then
+        for old in [*list(self._forms)[:-1000], *[each for each, form in self._forms.items() if callable(form)][:-10]]:
+            self._forms.pop(old, None)
+        values = {
+            "root": "../" * self._request.path.count("/", 1) or "./",  # Relative, so that a proxy's sub-path works.
+            "token": f'<input type="hidden" name="token" value="{token}">',
+            **{"title": title, "clip": clip, "labels": ACTIONS, "states": (*State, *OUTCOMES), "q": "", "state": ""},
+            **values,
+        }
+        return str(self._templates["frame"].render(values, style=_STYLE, body=self._templates[template].render(values)))
+
+    def _message(self, status: int, title: str, text: str, back: str = "") -> str:
+        self._response.status = status
+        return self._render("message", title, text=printable(text[:1].upper() + text[1:]), back=back)
+
+    def _field(self, name: str) -> str:
+        return str(self._request.params.getunicode(name, "")).strip()[:500]
+
+    def _selection(self) -> Selection:
+        if id := self._field("id"):
+            return Selection(ids=[as_count(id, 2**63 - 1)])
+        state = self._field("state")
+        return Selection(states=[one_of(*State, *OUTCOMES)(state)] if state else (), anywhere=self._field("q") or None)
+
+    # Looking
+
+    def _get(self, path: str) -> str:
+        if path == "/":
+            survey, hours = self._views.survey(self._relays()), self._views.by_hour(24)
+            title = ("Mail is flowing", "Mail needs a look", "Mail is not flowing")[survey.severity]
+            return self._render(
+                "front", title, survey=survey, hours=hours, most=max(sent + failed for _, sent, failed in hours)
+            )
+        if path == "/search":
+            return self._search(self._selection(), as_count(self._field("page") or 1, 10**5))
+        if match := re.fullmatch(r"/mail/(\d{1,18})", path):
+            with contextlib.suppress(UserError):
+                return self._mail(self._views.find(int(match[1])))
+        return self._message(404, "Not found", "There is no such page or mail.")
+
+    def _search(self, selection: Selection, page: int) -> str:
+        """The queue, newest first, and then the history."""
+        views, start, end = self._views, (page - 1) * PAGE_ROWS, page * PAGE_ROWS
+        waiting = [] if set(selection.states) & set(OUTCOMES) else views.queued_ids(selection, newest=end + 1)
+        is_full = len(waiting) > end or set(selection.states) & set(State)
+        finished = [] if is_full else views.history_ids(selection, newest=end + 1 - len(waiting))
+        rows = [
+            *views.rows(waiting[start:end]),
+            *views.history(finished[max(start - len(waiting), 0) : end - len(waiting)]),
+        ]
+        asked = {"q": self._field("q"), "state": self._field("state")}
+        pages = [("Newer", page - 1)] * (page > 1) + [("Older", page + 1)] * (len(waiting) + len(finished) > end)
+        links = [(label, "search?" + urllib.parse.urlencode(asked | {"page": number})) for label, number in pages]
+        actions = [action for action in ACTIONS if waiting and views.states_for(action, selection)]
+        title = f"{asked['state'] or 'all'} mail".capitalize()
+        title += f" with “{printable(asked['q'])}”" * bool(asked["q"])
+        return self._render(
+            "search", title, rows=rows, pages=links, actions=actions, q=asked["q"], state=asked["state"]
+        )
+
+    def _mail(self, row: dict[str, Any]) -> str:
+        now, header, text = row.get("state") or row["outcome"], "", row.get("message") or ""
+        with contextlib.suppress(BadMail, Damaged):
+            if content := self._views.content(row["id"], SHOWN_TEXT):
+                header = decoded(content.partition(CRLF * 2)[0])
+                text = readable_text(content[: content.rfind(b"\n", 0, len(header) + SHOWN_TEXT) + 1])
+        header, text = (
+            "\n".join(map(printable, each[:SHOWN_TEXT].expandtabs().splitlines())) for each in (header, text)
+        )
+        actions = [action for action in ACTIONS if now in MOVES[action]]
+        shown = {"row": row, "now": now, "meaning": _MEANINGS[now], "facts": _FACTS, "header": header, "text": text}
+        return self._render("mail", clip(row["subject"] or "(no subject)", 200), actions=actions, then=None, **shown)
+
+    # Changing
+
+    def _post(self, path: str) -> str:
+        token = self._request.forms.get("token", "")
+        if token not in self._forms or self._request.get_header("Sec-Fetch-Site", "none") not in (
+            "same-origin",
+            "none",
+        ):
+            return self._message(403, "Nothing was changed", "That form is out of date, or came from another site.")
+        if not isinstance(result := self._forms[token], str):
+            if path == "/ask" and (question := self._ask()):
+                return question
+            result = self._forms[token] = result() if result and path == "/apply" else self._act(path)
+        self._response.status = 303
+        self._response.set_header("Location", result)
+        return ""
+
+    def _ask(self) -> str:
+        """The question, if the action needs one. It is then done to the rows that were counted, and to no others."""
+        action, selection = one_of(*ACTIONS)(self._field("action")), self._selection()
+        ids, states = self._views.ids_for(action, selection), self._views.states_for(action, selection)
+        back = (
+            f"mail/{selection.ids[0]}"
+            if selection.ids
+            else "search?" + urllib.parse.urlencode({name: self._field(name) for name in ("q", "state")})
+        )
+        if not ids:
+            return self._message(
+                200, "Nothing was changed", f"No such mail is in a state that {action} applies to.", back
+            )
+        states = [row["state"] for row in self._views.rows(ids)] if selection.ids else states
+        label, stakes = ACTIONS[action]
+        if State.UNCERTAIN in states:
+            risk = "If it was, the recipient gets a second copy." if action == "release" else stakes
+            stakes = f"This mail may have been delivered already: the relay's log can tell. {risk}"
+        elif selection.ids and action != "delete":
+            return ""
+        apply = functools.partial(self._change, action, ids, states, back)
+        return self._render("ask", f"{label} {count_of(len(ids), 'mail')}?", then=apply, stakes=stakes, back=back)
+
+    def _change(self, action: str, ids: Sequence[int], states: Sequence[str], back: str) -> str:
+        self._log(action, rows=self._views.change(action, ids, states), first_id=ids[0])
+        return back if action != "delete" or self._views.queue.keep_history else "./"
+
+    def _act(self, path: str) -> str:
+        """Do what needs no question, and return where to go next."""
+        if path in ("/pause", "/resume"):
+            self._views.set_paused(path == "/pause")
+            self._log(path[1:])
+            return "./"
+        id = as_count(self._field("id"), 2**63 - 1)
+        if path == "/ask":
+            action = self._field("action")
+            return self._change(action, [id], [each for each in MOVES[action] if each != State.UNCERTAIN], f"mail/{id}")
+        if path != "/resend":
+            raise ValueError("there is no such action")
+        new, _ = self._views.resend(id, as_address(self._field("address")) if self._field("address") else None, "web")
+        self._log("resend", id=id, copy=new)
+        return f"mail/{new}"
+
+    def _log(self, action: str, **fields: object) -> None:
+        log(
+            "web",
+            action=action,
+            **fields,
+            user=self._request.auth[0][:100],
+            client=self._request.environ.get("REMOTE_ADDR"),
+        )
 
 
 # ======================================================================================================================
 # SENDMAIL: the command that cron, PHP and mail(1) call. It exits 0 exactly when the mail is on disk.
 # ======================================================================================================================
 
-SERVICE_SOCKET = Endpoint("unix", "/run/mailqueued/smtp.sock")
 SENDMAIL_PATIENCE = 40  # Outlasts a restart, the drain included: cron and PHP do not try again.
 _SENDMAIL_FLAGS = "A:B:b:C:e:F:f:Gh:IiL:mN:nO:o:p:R:r:tUV:vX:"
+SENDMAIL_USAGE = "usage: sendmail [-t] [-i] [-f SENDER] [-F NAME] [RECIPIENT ...]"
+SENDMAIL_HELP = f"""{SENDMAIL_USAGE}
+
+Queue the mail on standard input.
+
+  -t              also send to the addresses in To, Cc and Bcc, or in the newest Resent- fields
+  -f, -r SENDER   the envelope sender; without it, From, else your user name
+  -F NAME         the display name, if From has to be added
+  -i, -oi         keep a last line that is a lone dot
+  -bs             speak SMTP on standard input and output
+  -bp             list the queue
+  -bi, -I, -q     do nothing
+  --config FILE   the settings
+
+These are ignored: -A -B -C -e -h -L -N -O -o -p -R -V -X, each with a value, and -d -G -m -n -U -v."""
 
 
 @dataclass
 class SendmailOptions:
-    mode: str = "m"  # As in -bm, -bs, -bp and -bi.
+    mode: str = "m"  # As in -bm, -bs, -bp and -bi, or "h" for --help.
     config: str | None = None
     sender: str | None = None
     full_name: str = ""
@@ -5262,10 +7802,9 @@ def parse_sendmail_arguments(arguments: Sequence[str]) -> SendmailOptions:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     words = [re.sub(r"^-d[\d.,-]*$", "-v", re.sub(r"^-q[\dsmhdw]*$", "-bi", word)) for word in arguments[:end]]
     try:
-        flags, recipients = getopt.gnu_getopt([*words, *arguments[end:]], _SENDMAIL_FLAGS, ["config="])
+        flags, recipients = getopt.gnu_getopt([*words, *arguments[end:]], _SENDMAIL_FLAGS, ["config=", "help"])
     except getopt.GetoptError as error:
-        usage = "usage: sendmail [-t] [-i] [-f SENDER] [-F NAME] [RECIPIENT ...]"
-        raise UserError(f"{error}; {usage}", os.EX_USAGE) from None
+        raise UserError(f"{error}; {SENDMAIL_USAGE}", os.EX_USAGE) from None
     options = SendmailOptions(recipients=recipients)
     for flag, value in flags:
         match flag, value:
@@ -5285,48 +7824,90 @@ def parse_sendmail_arguments(arguments: Sequence[str]) -> SendmailOptions:
                 options.read_recipients = True
             case ("--config", _):
                 options.config = value
+            case ("--help", _):
+                return SendmailOptions(mode="h")
     if options.mode in ("i", "p") and (recipients or options.read_recipients):
         raise UserError("-bi, -bp, -I and -q send no mail, so they take no recipients", os.EX_USAGE)
     return options
 
 
-def _read_input(keep_dots: bool, max_size: int) -> bytes:
+def _read_input(begun: bytes, keep_dots: bool, max_size: int) -> bytes:
     source = sys.stdin.buffer
     if source.isatty() and not keep_dots:
         return b"".join(iter(lambda: source.readline() or b".\n", b".\n"))
-    data = b"".join(itertools.islice(iter(functools.partial(source.read, PIECE), b""), max_size // PIECE + 1))
+    data = b"".join([begun, *itertools.islice(iter(functools.partial(source.read, PIECE), b""), max_size // PIECE + 1)])
     if len(data) > max_size:
         raise too_large(max_size)
-    data = with_crlf(data)
-    return data[:-3] if not keep_dots and (data.endswith(b"\n.\r\n") or data == b".\r\n") else data
+    return data
 
 
-def _caller() -> str:
-    with contextlib.suppress(KeyError, BadMail):
-        return parse_address(pwd.getpwuid(os.getuid()).pw_name)
-    return f"uid{os.getuid()}"
+def _newest_resent_block(fields: list[Field]) -> list[Field]:
+    """Without their "resent-". Each resending puts its fields above the older ones (RFC 5322 3.6.6)."""
+    block: list[Field] = []
+    for is_resent, group in itertools.groupby(fields, lambda field: field[0].startswith(b"resent-")):
+        found = [(name.removeprefix(b"resent-"), whole) for name, whole in group]
+        if block and (dict(block).keys() & dict(found).keys() if is_resent else b"received" in dict(found)):
+            break
+        for name, whole in found if is_resent else ():
+            if name in dict(block) and (name != block[-1][0] or name not in (b"to", b"cc", b"bcc")):
+                return block
+            block.append((name, whole))
+    return block
 
 
-def sendmail_message(raw: bytes, options: SendmailOptions, host: str) -> tuple[bytes, str, list[str]]:
-    """The message to submit, its sender and its recipients."""
-    data, fields, start = read_message(raw)
-    listed = [value_of(whole) for name, whole in fields if name in (b"to", b"cc", b"bcc") and options.read_recipients]
-    recipients = parse_recipients([*listed, *options.recipients])
-    if not recipients:
-        raise UserError("no recipients; name them as arguments, or in To, Cc or Bcc with -t", os.EX_USAGE)
-    author = parse_author(options.sender or "")
-    if not author.address:
+class Submission:
+    """What a call of sendmail comes to. The same call gives the same bytes, so a repeat is known as a duplicate."""
+
+    def __init__(self, raw: bytes, options: SendmailOptions, stamp: Sequence[str], uid: str) -> None:
+        data, self._uid = with_crlf(raw), uid
+        if not options.keep_dots and (data.endswith(b"\n.\r\n") or data == b".\r\n"):
+            data = data[:-3]
+        self._data, self._fields, self._start = read_message(data)
+        self._time, self._date = int(stamp[0]), mail_time(int(stamp[0]), int(stamp[1]))
+        self._token, charset = bytes.fromhex(stamp[2]).hex()[:40], named_charset(data)
+        envelope = _newest_resent_block(self._fields) or self._fields
+        listed = [value_of(whole, charset) for name, whole in envelope if name in (b"to", b"cc", b"bcc")]
+        self.recipients = parse_recipients([*(listed if options.read_recipients else ()), *options.recipients])
+        if not self.recipients:
+            raise UserError("no recipients; name them as arguments, or in To, Cc or Bcc with -t", os.EX_USAGE)
+        author, caller = parse_author(options.sender or ""), f"uid{uid}"
         with contextlib.suppress(BadMail):
-            author = parse_author(first_value(fields, b"from"))
-    sender = author.address or _caller()
-    now = time.time()
-    added = missing_fields(fields, Mailbox(options.full_name or author.name, sender), host, now)
-    if any(name != b"from" for name, _ in added):
-        # With a Date and Message-ID, the duplicate guard covers our own second attempt. This id keeps it from
-        # covering a second call that only looks the same.
-        trace = f"by {host} (mailqueued sendmail, uid {os.getuid()}) id {os.urandom(8).hex()}; {mail_time(int(now))}"
-        fields = [make_field("Received", trace), *fields]
-    return b"".join([join_head([*fields, *added]), memoryview(data)[start:]]), sender, recipients
+            author = (
+                author if author.address else parse_author(first_value([*envelope, *self._fields], b"from", charset))
+            )
+        with contextlib.suppress(BadMail):
+            caller = parse_address(stamp[3])
+        self.sender = author.address or caller
+        self._author = Mailbox(options.full_name or author.name, self.sender)
+
+    def mail(self, host: str) -> tuple[bytes, str, list[str]]:
+        """The message, the sender and the recipients. `host` is the daemon's name."""
+        fields = self._fields
+        added = missing_fields(fields, self._author, self._date, f"{self._time}.{self._token}@{host}")
+        if any(name != b"from" for name, _ in added):
+            # With a Date and Message-ID, the duplicate guard covers our own second attempt. This id keeps it from
+            # covering a second call that only looks the same.
+            trace = f"by {host} (mailqueued sendmail, uid {self._uid}) id {self._token}; {self._date}"
+            fields = [make_field("Received", trace), *fields]
+        return (
+            b"".join([join_head([*fields, *added]), memoryview(self._data)[self._start :]]),
+            self.sender,
+            self.recipients,
+        )
+
+
+def take_shortcut(words: list[str], uid: str, host: str) -> Callable[[bytes], tuple[bytes, str, list[str]]]:
+    """The daemon's side of `SendmailCall.hand_over`. It takes only submissions, and opens no file."""
+    stamp, options = words[:4], parse_sendmail_arguments(words[4:])
+    if (
+        options.mode != "m"
+        or options.config
+        or len(stamp) < 4
+        or not 0 < int(stamp[0]) < 2**33
+        or abs(int(stamp[1])) >= DAY
+    ):
+        raise UserError("not a plain submission")
+    return lambda raw: Submission(raw, options, stamp, uid).mail(host)
 
 
 def _sendmail_settings(named: str | None) -> Settings | None:
@@ -5347,7 +7928,7 @@ def _sendmail_settings(named: str | None) -> Settings | None:
 
 
 def _local_listener(settings: Settings | None) -> Endpoint | None:
-    for endpoint in settings.ingress.listen if settings else [SERVICE_SOCKET]:
+    for endpoint in settings.ingress.listen if settings else [Endpoint("unix", SERVICE_SOCKET)]:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
         if endpoint.kind == "unix" or (endpoint.kind == "smtp" and is_loopback(host)):
             return endpoint._replace(host=host)
@@ -5369,7 +7950,7 @@ def _call_daemon(endpoint: Endpoint | None) -> socket.socket:
     return connection
 
 
-def _submit(connection: socket.socket, host: str, message: bytes, sender: str, recipients: Sequence[str]) -> None:
+def _submit(connection: socket.socket, submission: Submission) -> None:
     """Submit to all the recipients or to none."""
 
     def expect(reply: tuple[int, bytes]) -> None:
@@ -5381,9 +7962,10 @@ def _submit(connection: socket.socket, host: str, message: bytes, sender: str, r
         if code // 100 != 2:
             raise ConnectionError(f"{code} {text}")
 
-    with contextlib.closing(smtplib.SMTP(local_hostname=host)) as client:
+    with contextlib.closing(smtplib.SMTP(local_hostname=clean_host_name(socket.gethostname()))) as client:
         client.sock, client.command_encoding = connection, "utf-8"
-        expect(client.getreply())
+        expect(greeting := client.getreply())
+        message, sender, recipients = submission.mail(clean_host_name(decoded(greeting[1]).partition(" ")[0]))
         connection.settimeout(ACCEPT_PATIENCE + 30)
         expect(client.ehlo())
         utf8 = " SMTPUTF8" * (not "".join([sender, *recipients]).isascii())
@@ -5395,20 +7977,21 @@ def _submit(connection: socket.socket, host: str, message: bytes, sender: str, r
             client.quit()
 
 
-def _store_directly(settings: Settings, host: str, message: bytes, sender: str, recipients: Sequence[str]) -> bool:
+def _store_directly(settings: Settings, submission: Submission) -> bool:
     """False if this caller may not, or the database cannot take it now."""
     if not settings.queue.path:
         return False
+    message, sender, recipients = submission.mail(host := settings.hostname)
     if len(recipients) > settings.ingress.max_recipients:
         raise BadMail(f"more than ingress.max_recipients ({settings.ingress.max_recipients}) recipients")
     trace = f"by {host} (mailqueued sendmail, uid {os.getuid()})"
     mail = prepare(message, sender, recipients, trace=trace, host=host, now=time.time())
     try:
-        with contextlib.closing(Store(settings, patience=1)) as store:
+        with contextlib.closing(Store(Router(settings), patience=1)) as store:
             if not Disk(store.path).has_room(len(message)):
                 return False
             with store.transaction():
-                store.accept(mail, None, f"uid:{os.getuid()}")
+                store.accept(mail, f"uid:{os.getuid()}", place=False)
     except (UserError, StoreError):
         return False
     return True
@@ -5449,18 +8032,18 @@ def _pipe(connection: socket.socket) -> None:
 
 
 def sendmail(options: SendmailOptions) -> int:
-    settings = _sendmail_settings(options.config)
-    endpoint, host = _local_listener(settings), clean_host_name(socket.gethostname())
+    settings, call = _sendmail_settings(options.config), EARLY_CALL or SendmailCall()
+    endpoint = _local_listener(settings)
     if options.mode == "s":
         _keep_trying(endpoint, _pipe, lambda: False)
         return 0
     try:
-        raw = _read_input(options.keep_dots, settings.queue.max_size if settings else LARGEST_MAX_SIZE)
-        mail = sendmail_message(raw, options, host)
+        raw = _read_input(call.input, options.keep_dots, settings.queue.max_size if settings else LARGEST_MAX_SIZE)
+        submission = Submission(raw, options, call.stamp, str(os.getuid()))
         _keep_trying(
             endpoint,
-            lambda connection: _submit(connection, host, *mail),
-            lambda: settings is not None and _store_directly(settings, host, *mail),
+            lambda connection: _submit(connection, submission),
+            lambda: settings is not None and not call.was_sent and _store_directly(settings, submission),
         )
     except BadMail as error:
         raise UserError(str(error), os.EX_DATAERR) from None
@@ -5468,24 +8051,352 @@ def sendmail(options: SendmailOptions) -> int:
 
 
 # ======================================================================================================================
-# DEMO: the real daemon, in a temporary folder, between some sample mail and a receiver that prints.
+# DAEMON: take the lock and the sockets, put the parts together, give them new settings, and stop them in order.
+# ======================================================================================================================
+
+NEED_A_RESTART = (("queue", "path"), ("ingress", "listen"), ("metrics", "listen"), ("web", "listen"))
+
+
+def bound_to(listener: socket.socket, kind: str = "smtp") -> Endpoint:
+    address = listener.getsockname()
+    return Endpoint("unix", os.fsdecode(address)) if listener.family == socket.AF_UNIX else Endpoint(kind, *address[:2])
+
+
+def inherited_sockets() -> dict[str, socket.socket]:
+    """The listeners that a service manager holds for us, by address (sd_listen_fds)."""
+    count = int(os.environ.get("LISTEN_FDS", 0)) if os.environ.get("LISTEN_PID") == str(os.getpid()) else 0
+    listeners = [socket.socket(fileno=descriptor) for descriptor in range(3, 3 + count)]
+    return {str(bound_to(listener)): listener for listener in listeners}
+
+
+def listen(endpoint: Endpoint, key: str, inherited: dict[str, socket.socket]) -> socket.socket:
+    if str(endpoint) in inherited:
+        return inherited.pop(str(endpoint))
+    try:
+        if endpoint.kind != "unix":
+            family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+            return socket.create_server((endpoint.host, endpoint.port), family=family, backlog=1024)
+        with socket.socket(socket.AF_UNIX) as caller:
+            if Path(endpoint.host).is_socket() and caller.connect_ex(endpoint.host):
+                os.unlink(endpoint.host)  # Left by an earlier run.
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(endpoint.host)
+        os.chmod(endpoint.host, 0o666)  # Any local user may send mail. The folder's mode can narrow that.
+        listener.listen(1024)
+        return listener
+    except OSError as error:
+        reason = describe(error).partition(" (while attempting")[0]
+        raise UserError(f"cannot listen on {endpoint}: {reason}; free it, or change {key}") from None
+
+
+def tell_service_manager(message: str) -> None:
+    """If there is one (sd_notify)."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(message.encode(), socket.MSG_DONTWAIT, re.sub("^@", "\0", address))
+
+
+def keep_huge_buffers_off_the_heap() -> None:
+    """Left alone, glibc moves buffers of up to 32 MB to the heap, where their holes can double the peak memory."""
+    with contextlib.suppress(ImportError, AttributeError):  # Other C libraries have no need of it.
+        import ctypes
+
+        trim_threshold, mmap_threshold = -1, -3  # mallopt(3)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 8 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 16 * 2**20)
+
+
+def check_settings(settings: Settings) -> Dkim | None:
+    """What reading the config cannot show. Return the signer, if mail is to be signed."""
+    if not settings.relay:
+        hint = f"add a [[relay]] with a host to {SYSTEM_CONFIG} or the file that --config names"
+        raise UserError(f"no relay is set; pass --relay HOST:PORT, or {hint}", os.EX_CONFIG)
+    server_tls_context(settings.ingress)
+    if settings.web.listen:
+        optional_library("bottle", "web")
+        try:
+            problem = "" if read_secret(settings.web.password, settings.web.password_file) else "it is empty"
+        except (OSError, ValueError) as error:
+            problem = describe(error)
+        if problem:
+            raise UserError(f"web.listen needs web.password or web.password_file: {problem}", os.EX_CONFIG)
+    return Dkim(settings.dkim) if settings.dkim else None
+
+
+def account_for(relay: RelaySettings, settings: Settings, *, must_store_tokens: bool = False) -> Account:
+    tokens = Tokens(relay, settings.queue.database, must_store=must_store_tokens) if relay.oauth else None
+    return Account(relay, settings.ehlo_name(relay), tokens)
+
+
+class Daemon:
+    def __init__(
+        self, file: Path | None, load: Callable[[], Settings], resources: contextlib.ExitStack, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._file, self._load, self._tasks = file, load, tasks
+        self._fingerprint, self.settings = fingerprint(file), load()
+        signer, router = check_settings(self.settings), Router(self.settings)
+        self._lock, disk = self._take_lock(resources), Disk(self.settings.queue.database)
+        if not disk.has_room():
+            disk.spend_reserve()  # Even opening the database takes some space.
+        store = self._store = resources.enter_context(contextlib.closing(Store(router, has_lock=True, patience=0)))
+        reader = self._reader = resources.enter_context(contextlib.closing(Store(router, patience=0.05)))
+        self._views: list[Views] = []
+        self._resources = resources
+        self.metrics, self._large_mail = Metrics(self._open_views(router)), LargeMail()
+        writer = self._writer = Writer(store, disk, self.metrics.publish)
+        scheduler = self._scheduler = Scheduler(store, time, self.metrics.publish)
+        self._dispatcher = Dispatcher(scheduler, store, writer, tasks)
+        self._intake = Intake(scheduler, store, reader, writer, disk, self._large_mail)
+        self._cycle = Cycle(
+            scheduler,
+            self._dispatcher,
+            self._intake,
+            store,
+            reader,
+            writer,
+            disk,
+            [reporting(store)],
+            self._exchange_notes,
+        )
+        self._ingress = Ingress(store, writer, disk, self._large_mail, self.metrics.publish, take_shortcut)
+        self._accounts: dict[tuple[RelaySettings, str | None], Account] = {}
+        self._notifier: Notifier | None = None
+        self._reload_asked, self._reload_answer, self._touched = reader.notes().get("reload"), "", 0.0
+        self._is_stopping = False
+        self._configure(self.settings, signer)
+        self.listeners = self._listen(self.settings, resources)
+        self.ready = asyncio.Event()
+
+    def _take_lock(self, resources: contextlib.ExitStack) -> int:
+        database = self.settings.queue.database
+        try:
+            database.parent.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot use the database {database}: {describe(error)}") from None
+        lock = resources.enter_context(
+            daemon_lock(database, UserError(f"another mailqueued is already serving {database}"))
+        )
+        with contextlib.suppress(OSError):  # Not on a full disk.
+            os.pwrite(lock, b"%-10d\n" % os.getpid(), 0)
+        return lock
+
+    def _open_views(self, router: Router) -> Views:
+        """Its thread may outlive the daemon's tasks, so the lock is taken for good before it is closed."""
+        self._views.append(views := self._resources.enter_context(contextlib.closing(Views(router))))
+        self._resources.callback(views.lock.acquire, timeout=5)
+        return views
+
+    @staticmethod
+    def _listen(settings: Settings, resources: contextlib.ExitStack) -> list[tuple[str, socket.socket]]:
+        inherited = inherited_sockets()
+        listeners = [(each.kind, listen(each, "ingress.listen", inherited)) for each in settings.ingress.listen]
+        for kind, endpoint in (("metrics", settings.metrics.listen), ("web", settings.web.listen)):
+            listeners += [(kind, listen(endpoint, f"{kind}.listen", inherited))] if endpoint else []
+        listeners += [(bound_to(listener).kind, listener) for listener in inherited.values()]
+        for _, listener in listeners:
+            resources.enter_context(listener)
+        return listeners
+
+    # Settings
+
+    def _configure(self, settings: Settings, signer: Dkim | None) -> None:
+        router = Router(settings)
+        router.refresh()
+        self._ingress.configure(settings)
+        self._scheduler.configure(router, self._reader)
+        self.settings = settings
+        for connection in (self._store, self._reader, *self._views):
+            connection.router = router
+        keys = {relay: (relay.settings, settings.ehlo_name(relay.settings)) for relay in self._scheduler.relays}
+        self._accounts = {key: self._accounts.get(key) or account_for(key[0], settings) for key in keys.values()}
+        renderer = Renderer(router, signer.sign if signer else None, self._reader.piece, self._large_mail)
+        self._dispatcher.configure({relay: self._accounts[key] for relay, key in keys.items()}, renderer)
+        self.metrics.relays = [relay.summary() for relay in self._scheduler.relays]
+        if not self._notifier and settings.notify != NotifySettings():
+            self._notifier = Notifier(self._open_views(router), lambda: self.metrics.relays)
+
+    def reload(self) -> None:
+        """In place, so that no client notices, and what is known of the relays is kept."""
+        if self._is_stopping:
+            return
+        asked, stale, seen = self._reload_asked, [], fingerprint(self._file)
+        try:
+            settings = self._load()
+            for table, key in NEED_A_RESTART:
+                if getattr(new := getattr(settings, table), key) != (
+                    running := getattr(getattr(self.settings, table), key)
+                ):
+                    stale.append(f"{table}.{key}")
+                    settings = dataclasses.replace(settings, **{table: dataclasses.replace(new, **{key: running})})
+            self._configure(settings, check_settings(settings))
+        except (UserError, ValueError, StoreError) as error:
+            log("reload_refused", error=error)
+            self._reload_answer = json.dumps([asked, str(error), []])
+            return
+
+        def taken(_: object) -> None:
+            self._reload_answer, self._fingerprint = json.dumps([asked, "", stale]), "partly" if stale else seen
+            log("reloaded", **({"needs_restart": ",".join(stale)} if stale else {"config": self._file or ""}))
+
+        self._writer.must(self._store.apply_settings).add_done_callback(taken)
+
+    def _exchange_notes(self, notes: Mapping[str, Any]) -> Mapping[str, object]:
+        """At each round of the cycle."""
+        if notes.get("reload") != self._reload_asked:
+            self._reload_asked = notes.get("reload")
+            self.reload()
+        self.metrics.relays = [relay.summary() for relay in self._scheduler.relays]
+        self.metrics.last_cycle = self._cycle.progressed
+        if abs(self._cycle.progressed - self._touched) > STALLED_AFTER / 6:
+            self._touched = self._cycle.progressed
+            with contextlib.suppress(OSError):
+                os.utime(self._lock)
+        own = {"relays": json.dumps(self.metrics.relays), "config": self._fingerprint, "reloaded": self._reload_answer}
+        return own | self.metrics.notes | (self._notifier.notes if self._notifier else {})
+
+    # Running
+
+    def _seconds_stalled(self) -> float:
+        return time.monotonic() - self._cycle.came_round if not self._writer.is_blocked else 0
+
+    def _recover(self) -> None:
+        self._store.recover(time.time())
+        self._store.correct_times(time.time())
+        self._store.apply_settings()
+        self._store.set_notes(self._exchange_notes({"reload": self._reload_asked}))
+
+    async def run(self) -> None:
+        """Serve until SIGTERM or SIGINT. If any task dies, the task group ends the others and raises."""
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        for number, handler in ((signal.SIGTERM, stop.set), (signal.SIGINT, stop.set), (signal.SIGHUP, self.reload)):
+            loop.add_signal_handler(number, handler)
+        recovery = self._writer.must(self._recover)
+        intake = self._tasks.create_task(self._intake.run())
+        helpers = [self._tasks.create_task(job) for job in (self._writer.run(self._dispatcher), self._feed_watchdog())]
+        cycle = self._tasks.create_task(self._cycle.run(recovery))
+        await asyncio.wait([recovery], timeout=1)  # Longer only if someone holds the lock. Mail then waits too.
+        await self._open_listeners()
+        await stop.wait()
+        tell_service_manager("STOPPING=1")
+        log("stopping")
+        deadline, self._is_stopping = time.monotonic() + DRAIN_TIME, True
+        self._ingress.stop()
+        self._intake.stop()
+        await self._dispatcher.stop()
+        cycle.cancel()
+        try:
+            await asyncio.wait_for(self._drain(intake), max(deadline - time.monotonic(), 3))
+        except (TimeoutError, StoreError):
+            log("error", doing="stopping", error="the database stayed locked or full; mail may become uncertain")
+        for task in (*helpers, intake):
+            task.cancel()
+        log("stopped")
+
+    async def _drain(self, intake: asyncio.Task[None]) -> None:
+        await asyncio.wait([intake])
+        while self._ingress.sessions:
+            await asyncio.sleep(0.01)
+        await self._writer.must(lambda: self._store.set_notes(self._cycle.changed_notes()))
+
+    async def _open_listeners(self) -> None:
+        for kind, listener in self.listeners:
+            log("listening", kind=kind, address=bound_to(listener))
+            if kind == "metrics":
+                serve_http(self.metrics.app(self._seconds_stalled), listener.dup())
+            elif kind == "web":
+                serve_http(
+                    WebPage(self._open_views(self._store.router), lambda: self.metrics.relays).app, listener.dup()
+                )
+            else:
+                await self._ingress.serve(listener, tls=kind == "tls")
+        log("ready", version=__version__, database=self._store.path, pid=os.getpid())
+        tell_service_manager("READY=1")
+        self.ready.set()
+
+    async def _feed_watchdog(self) -> None:
+        interval = min(int(os.environ.get("WATCHDOG_USEC", 0)) / 3e6, 1)
+        while interval:
+            await asyncio.sleep(interval)
+            if self._seconds_stalled() < 2:
+                tell_service_manager("WATCHDOG=1")
+
+
+def run_daemon(
+    file: Path | None,
+    load: Callable[[], Settings],
+    alongside: Callable[[Daemon], Coroutine[Any, Any, None]] | None = None,
+) -> int:
+    daemon = None
+
+    async def serve() -> None:
+        nonlocal daemon
+        asyncio.get_running_loop().set_exception_handler(_log_loop_error)
+        with contextlib.ExitStack() as resources:
+            async with asyncio.TaskGroup() as tasks:
+                daemon = Daemon(file, load, resources, tasks)
+                extra = alongside and tasks.create_task(alongside(daemon))
+                await daemon.run()
+                if extra:
+                    extra.cancel()
+
+    keep_huge_buffers_off_the_heap()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is a daemon to reload.
+    try:
+        uvloop.run(serve())
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if not daemon:
+            raise error from None
+        log_error("running the daemon, which now exits", error)
+        return os.EX_SOFTWARE
+    finally:
+        LOG.flush(patience=1)
+    return 0
+
+
+def _log_loop_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A client that vanishes is not news, and the default handler's tracebacks are not log lines."""
+    error = context.get("exception")
+    if error and not isinstance(error, ConnectionError | ssl.SSLError | Abandoned | StoreError):
+        log_error(context["message"], error)
+
+
+# ======================================================================================================================
+# SETUP COMMANDS: try mailqueued, try a config step by step, and get the keys and tokens that it needs.
 # ======================================================================================================================
 
 DEMO_INSERT = (
     "insert into email_queue (from_address, to_address, subject, message)\n"
     "    values ('shop@example.com', 'bo@example.org', 'Your order has shipped', 'This came in by SQL.')"
 )
+DEMO_SAMPLES = """
+    insert into email_queue (from_address, to_address, subject, message, state, send_after) values
+        ('shop@example.com', 'later@example.org', 'Your invoice', 'Total: 12 €', 'queued', null),
+        ('shop@example.com', 'silent@example.org', 'Your receipt', 'Thank you.', 'queued', null),
+        ('shop@example.com', 'cy@example.org', 'A draft offer', 'Not yet approved.', 'held', null),
+        ('shop@example.com', 'di@example.org', 'A reminder', 'See you soon.', 'queued', datetime('now', '+1 day'))"""
 
 
 class DemoReceiver:
+    """It refuses nobody@, defers later@, and hangs up once on mail for silent@."""
+
+    def __init__(self) -> None:
+        self._has_hung_up = False
+
     async def handle_RCPT(self, _: object, __: object, envelope: aiosmtpd.smtp.Envelope, to: str, ___: object) -> str:
-        if to.startswith("nobody@"):
+        if refusal := {"nobody": "550 5.1.1 No such user", "later": "452 4.2.2 Mailbox full"}.get(to.partition("@")[0]):
             print(f"receiver: refused {printable(to)}", flush=True)
-            return "550 5.1.1 No such user"
+            return refusal
         envelope.rcpt_tos.append(to)
         return "250 2.1.5 Ok"
 
-    async def handle_DATA(self, _: object, __: object, envelope: aiosmtpd.smtp.Envelope) -> str:
+    async def handle_DATA(self, server: Any, _: object, envelope: aiosmtpd.smtp.Envelope) -> str:
+        if envelope.rcpt_tos[0].startswith("silent@") and not self._has_hung_up:
+            self._has_hung_up = True
+            server.transport.abort()
+            return "421 4.3.0 Nobody hears this"
         subject = readable(first_value(fields_of(envelope.original_content or b""), b"subject"))
         print(
             printable(f'receiver: got "{subject}" from {envelope.mail_from} for {", ".join(envelope.rcpt_tos)}'),
@@ -5494,28 +8405,38 @@ class DemoReceiver:
         return "250 2.0.0 Ok"
 
 
-def _send_samples(smtp: Endpoint, settings: Settings) -> None:
+def _send_samples(smtp: Endpoint) -> None:
     with smtplib.SMTP(smtp.host, smtp.port, local_hostname="demo") as client:
         for to, subject in (("ada@example.org", "Welcome"), ("nobody@example.org", "Password reset")):
             client.sendmail("shop@example.com", to, f"Subject: {subject}\r\nTo: {to}\r\n\r\nThis came in by SMTP.\r\n")
-    with contextlib.closing(Database(settings)) as database:
-        database.execute(DEMO_INSERT)
 
 
-async def _narrate(daemon: Daemon, receiver: socket.socket, config: Path, settings: Settings) -> None:
+async def _narrate(daemon: Daemon, receiver: socket.socket, config: Path) -> None:
+    def count(name: str) -> int:
+        return int(daemon.metrics.registry.get_sample_value(f"mailqueued_{name}_total") or 0)
+
+    async def insert(statement: str, *outcomes: tuple[str, int]) -> None:
+        with contextlib.closing(Database(settings.queue.database)) as database:
+            await asyncio.to_thread(database.execute, statement)
+        while any(count(name) < number for name, number in outcomes):
+            await asyncio.sleep(0.05)
+
     factory = functools.partial(aiosmtpd.smtp.SMTP, DemoReceiver(), hostname="demo", enable_SMTPUTF8=True)
     await asyncio.get_running_loop().create_server(factory, sock=receiver)
     await daemon.ready.wait()
-    smtp, metrics = (bound_to(listener) for _, listener in daemon.listeners)
+    settings, where = daemon.settings, {kind: bound_to(listener) for kind, listener in daemon.listeners}
     print("\nSending two mails by SMTP and one by SQL. The receiver will refuse one.\n", flush=True)
-    await asyncio.to_thread(_send_samples, smtp, settings)
-    counts = daemon.metrics.counts
-    while counts["sent"] + counts["failed"] < 3:
-        await asyncio.sleep(0.05)
-    counters = "".join(f"  mailqueued_{name}_total {counts[name]}\n" for name in ("accepted", "sent", "failed"))
+    await asyncio.to_thread(_send_samples, where["smtp"])
+    await insert(DEMO_INSERT, ("sent", 2), ("failed", 1))
+    counters = "".join(f"  mailqueued_{name}_total {count(name)}\n" for name in ("accepted", "sent", "failed"))
     print(
-        f"\nThe counters, from http://{metrics}/metrics:\n{counters}\n"
-        f"Point an app's SMTP at {smtp} (no TLS, any login or none), or try:\n"
+        f"\nThe counters, from http://{where['metrics']}/metrics:\n{counters}\nAdding a mail in each other state.\n",
+        flush=True,
+    )
+    await insert(DEMO_SAMPLES, ("deferred", 1), ("uncertain", 1))
+    print(
+        f"\nThe web page is at http://{where['web']}/ (any user name; the password is {settings.web.password})\n"
+        f"Point an app's SMTP at {where['smtp']} (no TLS, any login or none), or try:\n"
         f"  {sys.argv[0]} --config {config} list\n"
         f'  sqlite3 {settings.queue.database} "{DEMO_INSERT}"\n\n'
         "No mail leaves this machine. Press Ctrl-C to stop.\n",
@@ -5539,26 +8460,22 @@ def demo() -> int:
     ):
         config = Path(folder, "demo.toml")
         config.write_text(
-            '[queue]\npath = "queue.db"\ndefault_from = "demo@example.com"\n'
+            '[queue]\npath = "queue.db"\ndefault_from = "demo@example.com"\nkeep_sent = "1h"\n'
             f'[ingress]\nlisten = ["127.0.0.1:{_usual_or_free_port(2525)}"]\n'
             f'[metrics]\nlisten = "127.0.0.1:{_usual_or_free_port(9625)}"\n'
+            f'[web]\nlisten = "127.0.0.1:{_usual_or_free_port(9626)}"\npassword = "{os.urandom(6).hex()}"\n'
             f'[[relay]]\nname = "demo"\nhost = "127.0.0.1"\nport = {bound_to(receiver).port}\n'
         )
-        settings = load_settings(config, {})
-        return run_daemon(settings, lambda daemon: _narrate(daemon, receiver, config, settings))
+        return run_daemon(config, lambda: load_settings(config, {}), lambda daemon: _narrate(daemon, receiver, config))
 
-
-# ======================================================================================================================
-# CHECK: try the config and each relay step by step, and say what to change.
-# ======================================================================================================================
 
 ADVICE = {
     Step.DNS: "Check the spelling of `host`, and this machine's DNS.",
     Step.CONNECT: "Check `host` and `port`. Hosting companies often block 25, and some 587. Providers may offer 2525.",
     Step.GREETING: 'Check `port`. One that expects TLS at once, as 465 does, needs tls = "implicit".',
-    Step.EHLO: "The relay refuses this host. Its reply should say why.",
-    Step.TLS: 'Check that `tls` suits `port` ("starttls" on 587, "implicit" on 465), that `host` is the name in the '
-    "certificate, and that `ca_file` names a private CA's certificate.",
+    Step.EHLO: "The relay refuses this host. If it objects to the name, set queue.hostname.",
+    Step.TLS: 'Check that `tls` suits `port` ("starttls" on 587, "implicit" on 465), that `host` or `tls_name` is '
+    "the name in the certificate, that `ca_file` names a private CA's, and whether it wants a `tls_cert` from us.",
     Step.TOKEN: "Check `token_url`, `client_id`, `scope` and the secrets under [relay.oauth].",
     Step.LOGIN: "Check `username` and the password or token, and that the account may use SMTP AUTH.",
     Step.MAIL: "The relay may want `username` and `password`, or a sender that it knows (--from).",
@@ -5570,85 +8487,146 @@ def _show_step(step: object, detail: str, result: str = "ok") -> None:
     print(f"  {result:<6} {step!s:<11} {printable(detail)}", flush=True)
 
 
-async def _check_relay(relay: RelaySettings, settings: Settings, test: Mail | None) -> bool:
+async def _check_relay(relay: RelaySettings, renderer: Renderer, test: Mail | None) -> bool:
     print(f"relay {relay.label}")
-    connection = Connection(RelayLogin(relay), _show_step)
+    connection = Connection(account_for(relay, renderer.router.settings, must_store_tokens=True), _show_step)
     try:
         await connection.open()
         try:
             if test:
-                await _send_test(test, settings, connection)
+                await _send_test(test, renderer, connection)
         finally:
             await connection.close()
-    except Trouble as trouble:
-        _show_step(trouble.outcome.step or "send", trouble.outcome.text, "FAILED")
-        if trouble.outcome.step in ADVICE:
-            print(f"         {ADVICE[trouble.outcome.step]}")
+    except Abandoned as ended:
+        _show_step(ended.outcome.step or "send", ended.outcome.text, "FAILED")
+        if ended.outcome.step in ADVICE:
+            print(f"         {ADVICE[ended.outcome.step]}")
         return False
     return True
 
 
-async def _send_test(mail: Mail, settings: Settings, connection: Connection) -> None:
+async def _send_test(mail: Mail, renderer: Renderer, connection: Connection) -> None:
     async def no_fence(accepted: set[str]) -> None:
         """The test mail is not queued, so nothing would send it again."""
 
-    job = Job(
-        rows={0: mail.recipients[0]},
-        sender=mail.sender,
-        mail_id=0,
-        message_id=mail.message_id,
-        accepted=mail.accepted,
-        size=mail.size,
-        eight_bit=False,
-        is_report=False,
-        head=mail.head,
-        body=bytes(mail.body),
-    )
-    packed, unfit = Packer(settings, lambda *_: None, LargeMail()).pack(job, job.sender, connection)
-    (outcome,) = (await connection.send(packed.parcel, no_fence) if packed else unfit).values()
+    to = mail.recipients[0]
+    facts = (mail.message_id, mail.accepted, mail.size, mail.eight_bit, mail.is_report, mail.head, bytes(mail.body))
+    job = Job({0: Recipient(to, to)}, mail.sender, mail.subject, 0, *facts, inbox=renderer.router.inbox_for(to))
+    await renderer.render(job, connection)
+    (outcome,) = (job.outcomes or await connection.send(job, no_fence)).values()
     if outcome.verdict is not Verdict.SENT:
-        raise Trouble(outcome)
-    _show_step("send", f"to {mail.recipients[0]}: {outcome.text}")
+        raise Abandoned(outcome)
+    _show_step("send", f"to {job.rcpt_to[0]}: {outcome.text}")
 
 
-def _test_mail(settings: Settings, relay: RelaySettings, to: str, sender: str | None) -> Mail | None:
+def _test_mail(router: Router, relay: RelaySettings, to: str, sender: str | None) -> Mail | None:
     """None if the sender's mail does not go through this relay."""
+    settings, host = router.settings, router.settings.hostname
     own = [address for address in (*relay.senders, relay.rewrite_from, relay.username) if "@" in (address or "")[1:]]
     candidates = [sender] if sender else [settings.queue.default_from, *own, to]
     for candidate in filter(None, candidates):
-        if relay in settings.routes.get(route_of(candidate, settings) or "", []):
-            text = f"This is a test mail from `mailqueued check` on {host_name()}, through {relay.label}.\n".encode()
+        if relay in settings.routes.get(router.route(candidate) or "", []):
+            text = f"This is a test mail from `mailqueued check` on {host}, through {relay.label}.\n".encode()
             mail = compose(candidate, to, "mailqueued test", text, "text/plain")
-            return prepare(*mail, trace=f"by {host_name()} (mailqueued check)", host=host_name(), now=time.time())
+            return prepare(*mail, trace=f"by {host} (mailqueued check)", host=host, now=time.time())
     return None
+
+
+def _check_aliases(router: Router) -> bool:
+    lines: dict[str, int] = {}
+    problems: list[str] = []
+    if file := router.settings.queue.aliases_file:
+        found, lines, problems = read_aliases(file)
+        router.aliases = found | router.aliases
+        _show_step(
+            "aliases", f"{len(found)} in {file}" if file.exists() else f"{file} does not exist, and counts as empty"
+        )
+    results = [("FAILED", problem) for problem in problems]
+    for name in router.aliases:
+        where = f"[aliases] {name}" if name in router.settings.aliases else f"{file} line {lines[name]}"
+        for problem in filter(None, router.mailboxes(re.sub(r"^\*$|^(?=@)", "anyone", name)).values()):
+            # A stock aliases file leads many names to root, whose mail is of no concern until there is some.
+            results.append(("-" if "is a local name" in problem else "FAILED", f"{where}: {problem}"))
+    for result, problem in results:
+        _show_step("aliases", problem, result)
+    return all(result == "-" for result, _ in results)
+
+
+def _check_keys(signer: Dkim, settings: Settings) -> bool:
+    passed = True
+    for each in settings.dkim:
+        try:
+            signer.key(each.key_file)
+            _show_step("DKIM", f"{each.domain} is signed with the selector {each.selector}")
+        except UserError as error:
+            _show_step("DKIM", f"{error}; `mailqueued dkim-key {each.domain}` makes one", "FAILED")
+            passed = False
+    return passed
 
 
 def check(file: Path | None, settings: Settings, to: str | None, sender: str | None) -> int:
     print(f"config {file or '(none: the defaults and the environment)'}")
     _show_step("settings", f"the database is {settings.queue.database}")
-    if not settings.relay:
-        raise UserError("no relay is set; add a [[relay]] with a host to the config", os.EX_CONFIG)
+    signer, router = check_settings(settings), Router(settings)
+    _show_step("hostname", settings.ehlo_name(settings.relay[0]) or "none is known, so EHLO gives this host's address")
+    if settings.queue.redirect_to:
+        but = f", except for {', '.join(settings.queue.redirect_except)}" * bool(settings.queue.redirect_except)
+        _show_step("redirect", f"ALL MAIL IS REDIRECTED to {settings.queue.redirect_to}{but}")
     try:
-        server_tls_context(settings.ingress)
         for user in settings.ingress.user:
             read_secret(user.password, user.password_file)
-        tests = [_test_mail(settings, relay, to, sender) if to else None for relay in settings.relay]
+        for url_file in filter(None, (settings.notify.url_file, settings.notify.heartbeat_url_file)):
+            as_secret_url(read_secret(None, url_file))
+        passed = _check_aliases(router) & (not signer or _check_keys(signer, settings))
+        tests = [_test_mail(router, relay, to, sender) if to else None for relay in settings.relay]
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {describe(error)}", os.EX_CONFIG) from None
+    except ValueError as error:
+        raise UserError(f"a secret's file is wrong: {error}", os.EX_CONFIG) from None
     except BadMail as error:
         raise UserError(str(error), os.EX_USAGE) from None
     if to and not any(tests):
         raise UserError("no relay serves that sender; give --from an address that a relay's `senders` names")
-    passed = True
+    renderer = Renderer(router, signer.sign if signer else None, lambda *_: None, LargeMail())
     for relay, test in zip(settings.relay, tests, strict=True):
-        passed &= asyncio.run(_check_relay(relay, settings, test))
+        passed &= asyncio.run(_check_relay(relay, renderer, test))
         if to and not test:
             _show_step("send", "no test mail; give --from a sender that this relay serves", "-")
     return 0 if passed else 1
 
 
+def authorize(settings: Settings, name: str | None, port: int) -> int:
+    able = [relay for relay in settings.relay if relay.oauth and relay.oauth.auth_url]
+    if len(chosen := [relay for relay in able if name in (None, relay.label, relay.host)]) != 1:
+        names = ", ".join(relay.label for relay in able)
+        raise UserError(
+            f"name one of these relays: {names}" if able else "no [relay.oauth] has an auth_url",
+            2 if able else os.EX_CONFIG,
+        )
+    tokens = Tokens(chosen[0], settings.queue.database, must_store=True)
+    try:
+        tokens.authorize(port)
+    except Abandoned as ended:
+        raise UserError(ended.outcome.text) from None
+    print(f"The refresh token is stored in {tokens.folder}. `mailqueued check` tries it; the daemon needs no restart.")
+    return 0
+
+
+def dkim_key(settings: Settings, domain: str) -> int:
+    if not (tables := [each for each in settings.dkim if each.domain == domain]):
+        example = f'[[dkim]] with domain = "{domain}", selector = "mail" and key_file = "dkim/{domain}.pem"'
+        raise UserError(f"the config has no key for {domain}; add {example}", os.EX_CONFIG)
+    signer = Dkim(tables)
+    for each in tables:
+        if not os.path.lexists(each.key_file):
+            signer.make_key(each.key_file, settings.queue.database.parent)
+            print(f"Made {each.key_file}. Publish this record, then run `mailqueued reload`:", file=sys.stderr)
+        print(signer.dns_record(each))
+    return 0
+
+
 # ======================================================================================================================
-# OPERATOR COMMANDS: tables and JSON. Text from mail reaches a terminal only through `printable`.
+# COMMAND LINE: arguments in; tables, JSON and an exit status out. Mail reaches a terminal only through `printable`.
 # ======================================================================================================================
 
 CHANGE_COMMANDS = {
@@ -5657,21 +8635,6 @@ CHANGE_COMMANDS = {
     "release": ("send held mail, or send uncertain mail again", "released"),
     "delete": ("remove mail from the queue", "deleted"),
 }
-
-
-def age(seconds: float) -> str:
-    """Such as 45s, 5m, 3h 20m or 2d 4h."""
-    minutes, hours, days = (int(seconds // unit) for unit in (60, 3600, 86400))
-    if days:
-        return f"{days}d {hours % 24}h"
-    return f"{hours}h {minutes % 60}m" if hours else f"{minutes}m" if minutes else f"{max(int(seconds), 0)}s"
-
-
-def _age_of(time_text: str | None) -> str:
-    try:
-        return age(time.time() - datetime.fromisoformat(time_text or "").replace(tzinfo=UTC).timestamp())
-    except ValueError:
-        return "?"
 
 
 def _width(text: str) -> int:
@@ -5690,113 +8653,226 @@ def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
         print(indent + "  ".join(padded).rstrip())
 
 
-def _clip(text: str | None, most: int) -> str:
-    return "-" if not text else text if len(text) <= most else text[: most - 3] + "..."
-
-
-def status(views: Views, as_json: bool) -> None:
-    notes, (running, pid), (counts, oldest) = views.notes(), running_daemon(views.path), views.census(time.time())
-    relays = [
-        {
-            "name": label,
-            "state": notes.get(f"relay {label}", "unknown") if running else "unknown",
-            "last_error": notes.get(f"error {label}"),
-        }
-        for label in json.loads(notes.get("relays", "[]"))
-    ]
-    errors, paused = views.commonest_errors(), bool(notes.get("paused"))
-    if as_json:
-        summary = {"database": str(views.path), "running": running, "pid": pid, "paused": paused, "relays": relays}
-        common = [{"error": error, "count": count} for error, count in errors]
-        print(json.dumps({**summary, "counts": counts, "oldest_waiting_seconds": int(oldest), "errors": common}))
-        return
-    lines = [("database", str(views.path)), ("daemon", f"running, pid {pid}" if running else "not running")]
-    lines += [("sending", "paused; `mailqueued resume` restarts it")] * paused
-    for relay in relays:
-        error = f"; last error: {relay['last_error']}" if relay["last_error"] else ""
-        lines.append(("relay", f"{relay['name']} {relay['state']}{error}"))
-    lines += [(state, str(count)) for state, count in counts.items()]
-    waiting = any(counts[state] for state in (State.QUEUED, State.SENDING, State.DEFERRED))
-    print_table([*lines, ("oldest waiting", age(oldest) if waiting else "none")])
-    if errors:
-        print("\ncommonest errors")
-        print_table([(count, _clip(error, 300)) for error, count in errors], indent="  ")
-
-
-def list_rows(views: Views, selection: Selection, as_json: bool) -> None:
-    if as_json:
-        for row in views.rows(selection):
-            print(json.dumps(row))
-        return
-    cells = (
-        (
-            row["id"],
-            row["state"],
-            _age_of(row["created"]),
-            row["retry_count"],
-            *(_clip(row[name], 40) for name in ("from_address", "to_address", "subject")),
-            _clip(row["error"], 200),
-        )
-        for row in views.rows(selection, (*LISTED_COLUMNS, "error"))
-    )
-    if first := next(cells, None):
-        print_table(itertools.chain([("ID", "STATE", "AGE", "TRIES", "FROM", "TO", "SUBJECT", "ERROR"), first], cells))
-    else:
-        print("The queue is empty." if selection == Selection() else "No mail matches.")
-
-
-def show(views: Views, id: int, raw: bool, as_json: bool) -> None:
-    if not (row := next(views.rows(Selection(ids=[id])), None)):
-        raise UserError(f"no mail has the id {id}; sent mail is only in the log")
-    try:
-        content = b"".join(views.content(id))
-    except BadMail as error:
-        if raw:
-            raise UserError(f"row {id} cannot be made into mail: {error}") from None
-        content = (row["message"] or "").encode()
-    if raw and not sys.stdout.isatty():
-        sys.stdout.buffer.write(content)
-        return
-    text = content.decode(errors="backslashreplace")
-    if as_json:
-        print(json.dumps({**row, "raw": text}))
-        return
-    lines = text.replace("\r\n", "\n").expandtabs().removesuffix("\n").split("\n")
-    if not raw:
-        print_table((name, "-" if value is None else value) for name, value in row.items() if name != "message")
-        shown = lines.index("") + 40 if "" in lines else len(lines)
-        lines = ["", *lines[:shown], *[f"[{len(lines) - shown} more lines; --raw shows all]"] * (len(lines) > shown)]
-    print("\n".join(map(printable, lines)))
-
-
-def change(views: Views, command: str, selection: Selection, everything: bool) -> int:
-    if everything and selection.ids:
-        raise UserError(f"give {command} either ids or --all, not both", 2)
-    if not everything and selection == Selection():
-        raise UserError(f"say which mail to {command}: ids, a filter such as --state, or --all", 2)
-    named = (
-        {row["id"]: row["state"] for row in views.rows(Selection(selection.ids), ["id", "state"])}
-        if selection.ids
-        else {}
-    )
-    changed = views.change(command, selection)
-    print(f"{changed} {'row' if changed == 1 else 'rows'} {CHANGE_COMMANDS[command][1]}")
-    states = views.states_changed_by(command)
-    left = [id for id in selection.ids if named.get(id) not in states]
-    for id in left:
-        applies = f"{command} applies to {', '.join(states)} mail"
-        hint = "; use release or delete" if named.get(id) in (State.HELD, State.UNCERTAIN) else ""
-        _complain(f"row {id} is {named[id]}, and {applies}{hint}" if id in named else f"no mail has the id {id}")
-    return 1 if left else 0
-
-
 def _complain(message: str) -> None:
     print(f"mailqueued: {printable(message)}", file=sys.stderr)
 
 
-# ======================================================================================================================
-# COMMAND LINE: arguments in, an exit status out.
-# ======================================================================================================================
+def status(views: Views, arguments: argparse.Namespace) -> int:
+    survey = views.survey()
+    if arguments.check:
+        verdict = ("OK", "WARNING", "CRITICAL")[survey.severity]
+        print(printable(f"{verdict}: {' '.join(each.text for each in survey.troubles) or 'Mail is flowing.'}"))
+        return survey.severity
+    errors, shown = views.commonest_errors(), ("name", "state", "last_error", "last_error_time")
+    has_changed = survey.is_running and views.notes().get("config") != fingerprint(arguments.file)
+    if arguments.json:
+        summary = {
+            **{
+                "database": str(views.path),
+                "running": survey.is_running,
+                "pid": survey.pid,
+                "paused": survey.is_paused,
+            },
+            "relays": [{key: relay[key] for key in shown} for relay in survey.relays],
+            **{"counts": survey.counts, "oldest_waiting_seconds": int(survey.oldest or 0)},
+            "errors": [{"error": error, "count": count} for error, count in errors],
+            "trouble": [trouble._asdict() for trouble in survey.troubles],
+            **{"redirect_to": survey.redirect_to, "config_changed": has_changed},
+        }
+        print(json.dumps(summary))
+        return 0
+    lines = [
+        ("database", str(views.path)),
+        ("daemon", f"running, pid {survey.pid}" if survey.is_running else "not running"),
+    ]
+    lines += [("config", "the file differs from what is running; `mailqueued reload` takes it")] * has_changed
+    lines += [("redirect", f"ALL MAIL IS REDIRECTED to {survey.redirect_to}, but for redirect_except")] * bool(
+        survey.redirect_to
+    )
+    lines += [("sending", "paused; `mailqueued resume` restarts it")] * survey.is_paused
+    for name, state, error, when in map(operator.itemgetter(*shown), survey.relays):
+        lines.append(("relay", f"{name} {state}" + f"; last error: {error} (at {when} UTC)" * bool(error)))
+    lines += [(state, str(count)) for state, count in survey.counts.items()]
+    print_table([*lines, ("oldest waiting", "none" if survey.oldest is None else age(survey.oldest))])
+    for title, rows in (
+        ("commonest errors", [(count, clip(error, 300)) for error, count in errors]),
+        ("trouble", [(f"{trouble.text} {trouble.advice}",) for trouble in survey.troubles]),
+    ):
+        if rows:
+            print(f"\n{title}")
+            print_table(rows, indent="  ")
+    return 0
+
+
+def _selection(arguments: argparse.Namespace) -> Selection:
+    given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Selection)}
+    return Selection(**{name: value for name, value in given.items() if value not in (None, [])})
+
+
+def _recipient(row: Mapping[str, Any]) -> str:
+    is_same = row["delivered_to"] in (None, row["to_address"])
+    return clip(row["to_address"], 40) + ("" if is_same else f" -> {clip(row['delivered_to'], 40)}")
+
+
+def _print_queue(rows: Iterable[Mapping[str, Any]]) -> None:
+    def cells(row: Mapping[str, Any]) -> tuple[object, ...]:
+        created, next_try = parse_sql_time(row["created"]), parse_sql_time(row["next_try"])
+        times = (
+            "?" if created is None else age(time.time() - created),
+            row["attempts"],
+            f"in {age(next_try - time.time())}" if next_try else "-",
+        )
+        texts = (clip(row["from_address"], 40), _recipient(row), clip(row["subject"], 40), clip(row["error"], 200))
+        return row["id"], row["state"], *times, *texts
+
+    titles = ("ID", "STATE", "AGE", "ATTEMPTS", "NEXT TRY", "FROM", "TO", "SUBJECT", "ERROR")
+    print_table(itertools.chain([titles], map(cells, rows)))
+
+
+def list_rows(views: Views, arguments: argparse.Namespace) -> int:
+    ids = views.queued_ids(selection := _selection(arguments))
+    if arguments.json:
+        for row in views.rows(ids, with_text=True):
+            print(json.dumps(row))
+    elif ids:
+        _print_queue(views.rows(ids))
+    else:
+        print("The queue is empty." if selection == Selection() else "No mail matches.")
+        print("For mail that has left the queue, see `mailqueued history`.", file=sys.stderr)
+    return 0
+
+
+def history(views: Views, arguments: argparse.Namespace) -> int:
+    def cells(row: Mapping[str, Any]) -> tuple[object, ...]:
+        texts = (clip(row["from_address"], 40), _recipient(row), clip(row["subject"], 40), clip(row["reply"], 200))
+        return row["id"], row["time"], row["outcome"], row["attempts"], *texts
+
+    rows = views.history(ids := views.history_ids(_selection(arguments)))
+    if arguments.json:
+        for row in rows:
+            print(json.dumps(row))
+    elif ids:
+        titles = ("ID", "TIME (UTC)", "OUTCOME", "ATTEMPTS", "FROM", "TO", "SUBJECT", "REPLY")
+        print_table(itertools.chain([titles], map(cells, rows)))
+    else:
+        print(
+            "No finished mail matches." if views.queue.keep_history else "No history is kept: queue.keep_history is 0."
+        )
+    return 0
+
+
+def show(views: Views, arguments: argparse.Namespace) -> int:
+    row = views.find(arguments.id)
+    try:
+        content = views.content(arguments.id)
+    except (BadMail, Damaged) as error:
+        if arguments.raw:
+            raise UserError(f"row {arguments.id} cannot be made into mail: {error}") from None
+        content = (row["message"] or "").encode()
+    if arguments.raw and content is None:
+        raise UserError(f"the content of mail {arguments.id} is gone; queue.keep_sent keeps that of sent mail")
+    if arguments.raw and not sys.stdout.isatty():
+        sys.stdout.buffer.write(content or b"")
+        return 0
+    text = None if content is None else content.decode(errors="backslashreplace")
+    if arguments.json and not arguments.raw:
+        print(json.dumps({**row, "raw": text}))
+        return 0
+    lines = (text or "[the content is not kept]").replace("\r\n", "\n").expandtabs().removesuffix("\n").split("\n")
+    if not arguments.raw:
+        print_table((name, "-" if value is None else value) for name, value in row.items() if name != "message")
+        shown = lines.index("") + 40 if "" in lines else len(lines)
+        lines = ["", *lines[:shown], *[f"[{len(lines) - shown} more lines; --raw shows all]"] * (len(lines) > shown)]
+    print("\n".join(map(printable, lines)))
+    return 0
+
+
+def change(views: Views, arguments: argparse.Namespace) -> int:
+    command, selection = arguments.command, _selection(arguments)
+    if arguments.all and selection.ids:
+        raise UserError(f"give {command} either ids or --all, not both", 2)
+    if not arguments.all and selection == Selection():
+        raise UserError(f"say which mail to {command}: ids, a filter such as --state, or --all", 2)
+    named = {row["id"]: row["state"] for row in views.rows(selection.ids)}
+    ids, done = views.ids_for(command, selection), CHANGE_COMMANDS[command][1]
+    if not arguments.dry_run:
+        print(f"{count_of(views.change(command, ids, views.states_for(command, selection)))} {done}")
+    else:
+        if ids:
+            _print_queue(views.rows(ids))
+        print(f"{count_of(len(ids))} would be {done}")
+    left = [id for id in selection.ids if named.get(id) not in MOVES[command]]
+    for id in left:
+        applies = f"{command} applies to {', '.join(MOVES[command])} mail"
+        hint = "; use release or delete" if named.get(id) in MOVES["release"] else ""
+        _complain(f"row {id} is {named[id]}, and {applies}{hint}" if id in named else f"no mail has the id {id}")
+    return 1 if left else 0
+
+
+def resend(views: Views, arguments: argparse.Namespace) -> int:
+    new, to = views.resend(arguments.id, arguments.address, f"uid:{os.getuid()}", dry_run=arguments.dry_run)
+    print(printable(f"A copy would be queued for {to}" if arguments.dry_run else f"A copy for {to} is queued as {new}"))
+    return 0
+
+
+def pause(views: Views, arguments: argparse.Namespace) -> int:
+    views.set_paused(is_paused := arguments.command == "pause")
+    print("Sending is paused. Mail is still accepted." if is_paused else "Sending has resumed.")
+    return 0
+
+
+def backup(views: Views, arguments: argparse.Namespace) -> int:
+    file = arguments.backup.resolve()
+    if file.is_dir() or re.fullmatch(rf"{re.escape(str(views.path))}(-wal|-shm|-lock)?", str(file)):
+        raise UserError(f"{file} is a folder, or part of the queue itself; name another file")
+    views.copy_to(file)
+    print(printable(f"The queue and its history are copied to {file}"))
+    return 0
+
+
+def restore_backup(settings: Settings, file: Path) -> int:
+    added, kept, unreadable = restore(file, settings)
+    if unreadable:
+        print(printable(f"Only the backup was used, and not the present database: {unreadable}"))
+    print(f"{count_of(added)} restored from the backup. Unless held, they are uncertain: see `mailqueued list`.")
+    if kept:
+        print(printable(f"The file that was replaced is kept as {kept}"))
+    return 0
+
+
+def reload(views: Views, arguments: argparse.Namespace) -> int:
+    """By a note, which works wherever the other commands do."""
+    asked, deadline = os.urandom(8).hex(), time.monotonic() + 60
+    if running_daemon(views.path)[0]:
+        with views.transaction():
+            views.set_notes({"reload": asked})
+    while (answer := json.loads(views.notes().get("reloaded") or "[null]"))[0] != asked:
+        if not running_daemon(views.path)[0]:
+            raise UserError(f"no daemon is serving {views.path}; a change of queue.path needs a restart")
+        if time.monotonic() > deadline:
+            raise UserError("the daemon has not answered; see its log", os.EX_TEMPFAIL)
+        time.sleep(0.02)
+    if answer[1]:
+        raise UserError(f"the daemon keeps its old config: {answer[1]}", os.EX_CONFIG)
+    print(
+        "The new config is in force"
+        + f", but a change of {' and '.join(answer[2])} needs a restart" * bool(answer[2])
+        + "."
+    )
+    return 0
+
+
+def as_moment(value: object) -> float:
+    """A date or time, in UTC unless it has an offset, or an age."""
+    with contextlib.suppress(ValueError):
+        moment = datetime.fromisoformat(str(value).strip())
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    with contextlib.suppress(ValueError):
+        if str(value).strip()[-1:].isalpha():
+            return time.time() - as_duration(value)
+    raise ValueError(
+        f"{value!r} is neither a date such as 2030-01-31 or '2030-01-31 09:00' (UTC), nor an age such as 2d"
+    )
 
 
 def _argument(parse: Callable[[object], T]) -> Callable[[str], T]:
@@ -5809,91 +8885,115 @@ def _argument(parse: Callable[[object], T]) -> Callable[[str], T]:
     return parse_argument
 
 
+def _add_filters(command: argparse.ArgumentParser, states: Sequence[str]) -> None:
+    text, moment, whom = _argument(as_text), _argument(as_moment), "an address, an @domain, or part of an address"
+    any_of = _argument(list_of(one_of(*states)))
+    command.add_argument(
+        "--state", type=any_of, action="extend", dest="states", metavar="STATE", help=f"any of {', '.join(states)}"
+    )
+    command.add_argument("--to", type=text, metavar="ADDRESS", dest="recipient", help=whom)
+    command.add_argument("--from", type=text, metavar="ADDRESS", dest="sender", help=whom)
+    command.add_argument("--subject", type=text, metavar="TEXT", help="part of the subject")
+    command.add_argument("--error", type=text, metavar="TEXT", help="part of the error or reply")
+    command.add_argument("--message-id", type=text, metavar="ID", help="part of the Message-ID")
+    command.add_argument("--since", type=moment, metavar="WHEN", help="a date (UTC), or an age such as 2d")
+    command.add_argument("--before", type=moment, metavar="WHEN", help="the same")
+
+
 def argument_parser() -> argparse.ArgumentParser:
+    """A command's `operate` is given the open database and the arguments. `_run` sees to those that have none."""
     parser = argparse.ArgumentParser(prog="mailqueued", description="An outbound mail queue for small hosts.")
     parser.add_argument("--version", action="version", version=f"mailqueued {__version__}")
     where = f"the settings (default: ${ENV_PREFIX}CONFIG, else {SYSTEM_CONFIG})"
     parser.add_argument("--config", metavar="FILE", help=where)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    row_id, text, address = (
-        _argument(lambda value: as_count(value, 2**63 - 1)),
-        _argument(as_text),
-        _argument(as_address),
-    )
+    row_id, address = _argument(lambda value: as_count(value, 2**63 - 1)), _argument(as_address)
+    flags = {
+        "--json": "print JSON, one object a line",
+        "--check": "print one line, and exit 0 (well), 1 (needs a look) or 2 (mail is not flowing)",
+        "--raw": "print only the message, whole",
+        "--all": "every row that it applies to, except uncertain and scheduled ones",
+        "--dry-run": "show what would change, and change nothing",
+    }
 
-    def add(name: str, summary: str, *, filters: bool = False, as_json: bool = False) -> argparse.ArgumentParser:
+    def add(name: str, summary: str, operate: object = None, *takes: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help=where)
-        if as_json:
-            command.add_argument("--json", action="store_true", help="print JSON, one object a line")
-        if filters:
-            states, whom = _argument(list_of(one_of(*State))), "an address, an @domain, or part of an address"
-            command.add_argument("--state", type=states, action="extend", help=f"any of {', '.join(State)}")
-            command.add_argument("--to", type=text, metavar="ADDRESS", help=whom)
-            command.add_argument("--from", type=text, metavar="ADDRESS", dest="sender", help=whom)
-            command.add_argument("--subject", type=text, metavar="TEXT", help="part of the subject")
-            command.add_argument("--error", type=text, metavar="TEXT", help="part of the error")
+        command.set_defaults(operate=operate)
+        for flag in takes:
+            command.add_argument(flag, action="store_true", help=flags[flag])
         return command
 
-    serve = add("serve", "run the daemon in the foreground")
-    serve.add_argument("--relay", type=_argument(as_host_and_port), metavar="HOST:PORT", help="the first relay")
+    command = add("serve", "run the daemon in the foreground")
+    command.add_argument("--relay", type=_argument(as_host_and_port), metavar="HOST:PORT", help="the first relay")
     add("demo", "run the daemon against a local receiver that prints what arrives")
-    checker = add("check", "check the config, then each relay's connection, TLS and login")
-    checker.add_argument("--send-to", type=address, metavar="ADDRESS", help="send a test mail through each relay")
-    checker.add_argument("--from", type=address, metavar="ADDRESS", dest="sender", help="the test mail's sender")
-    add("status", "show the daemon, the relays and the queue at a glance", as_json=True)
-    add("list", "list the mail in the queue", filters=True, as_json=True).set_defaults(ids=())
-    shower = add("show", "show one mail", as_json=True)
-    shower.add_argument("id", type=row_id, metavar="ID", help="as `list` shows it")
-    shower.add_argument("--raw", action="store_true", help="print only the message, whole")
+    command = add("check", "check the config, then each relay's connection, TLS and login")
+    command.add_argument("--send-to", type=address, metavar="ADDRESS", help="send a test mail through each relay")
+    command.add_argument("--from", type=address, metavar="ADDRESS", dest="sender", help="the test mail's sender")
+    add("status", "show the daemon, the relays and the queue at a glance", status, "--json", "--check")
+    _add_filters(add("list", "list the mail in the queue", list_rows, "--json"), list(State))
+    _add_filters(add("history", "list finished mail, newest first", history, "--json"), OUTCOMES)
+    add("show", "show one mail", show, "--json", "--raw").add_argument("id", type=row_id, metavar="ID")
     for name, (summary, _) in CHANGE_COMMANDS.items():
-        changer = add(name, summary, filters=True)
-        changer.add_argument("ids", type=row_id, nargs="*", metavar="ID", help="as `list` shows them")
-        changer.add_argument("--all", action="store_true", help="every row that it applies to, except uncertain ones")
-    add("pause", "stop sending, and go on accepting mail")
-    add("resume", "start sending again")
+        _add_filters(command := add(name, summary, change, "--all", "--dry-run"), list(State))
+        command.add_argument("ids", type=row_id, nargs="*", metavar="ID", help="as `list` shows them")
+    command = add("resend", "queue a copy of a failed mail, or of a sent one that is kept", resend, "--dry-run")
+    command.add_argument("id", type=row_id, metavar="ID")
+    command.add_argument("address", type=address, nargs="?", metavar="ADDRESS", help="a corrected recipient")
+    add("pause", "stop sending, and go on accepting mail", pause)
+    add("resume", "start sending again", pause)
+    add("reload", "have the daemon take a changed config", reload)
+    add("backup", "copy the database, even while it is in use", backup).add_argument(
+        "backup", type=Path, metavar="FILE"
+    )
+    add("restore", "put a backup back, without sending anything twice").add_argument(
+        "backup", type=Path, metavar="FILE"
+    )
+    command = add("authorize", "sign in to a relay's provider, and store the OAuth refresh token")
+    command.add_argument("name", nargs="?", metavar="RELAY", help="its name, if several have an auth_url")
+    command.add_argument(
+        "--port", type=_argument(lambda value: as_count(value, 65535)), default=0, help="for the answer"
+    )
+    command = add("dkim-key", "make a domain's DKIM key if it is missing, and print its DNS record")
+    command.add_argument("domain", type=_argument(as_domain), metavar="DOMAIN")
     add("sendmail", "queue the mail on standard input, with sendmail's usual flags")
     return parser
 
 
-def _operate(arguments: argparse.Namespace, views: Views) -> int:
-    if arguments.command == "status":
-        status(views, arguments.json)
-    elif arguments.command == "show":
-        show(views, arguments.id, arguments.raw, arguments.json and not arguments.raw)
-    elif arguments.command in ("pause", "resume"):
-        with views.transaction():
-            views.set_notes({"paused": int(arguments.command == "pause")})
-        print("Sending is paused. Mail is still accepted." if arguments.command == "pause" else "Sending has resumed.")
-    else:
-        filters = (arguments.to, arguments.sender, arguments.subject, arguments.error)
-        selection = Selection(tuple(arguments.ids), tuple(arguments.state or ()), *filters)
-        if arguments.command != "list":
-            return change(views, arguments.command, selection, arguments.all)
-        list_rows(views, selection, arguments.json)
-    return 0
-
-
 def _run(program: str, words: list[str]) -> int:
     before = 2 if words[:1] == ["--config"] else int(bool(words) and words[0].startswith("--config="))
-    if program != "sendmail" and words[before : before + 1] == ["sendmail"] and "--help" not in words:
+    if program != "sendmail" and words[before : before + 1] == ["sendmail"]:
         program, words = "sendmail", words[:before] + words[before + 1 :]
+    if program == "newaliases":  # The daemon reads aliases_file again by itself.
+        return 0
     if program == "sendmail":
         options = parse_sendmail_arguments(words)
+        if options.mode == "h":
+            print(SENDMAIL_HELP)
         if options.mode != "p":
-            return 0 if options.mode == "i" else sendmail(options)
+            return 0 if options.mode in ("h", "i") else sendmail(options)
         program, words = "mailq", ["--config", options.config] if options.config else []
     arguments = argument_parser().parse_args(["list", *words] if program == "mailq" else words or ["--help"])
-    if arguments.command == "demo":
-        return demo()
-    file = find_config(arguments.config, os.environ)
-    settings = load_settings(file, os.environ, getattr(arguments, "relay", None))
-    if arguments.command == "serve":
-        return run_daemon(settings)
-    if arguments.command == "check":
-        return check(file, settings, arguments.send_to, arguments.sender)
-    with contextlib.closing(Views(settings)) as views:
-        return _operate(arguments, views)
+    file = arguments.file = find_config(arguments.config, os.environ)
+    load = functools.partial(load_settings, file, os.environ, getattr(arguments, "relay", None))
+    without_database: dict[str, Callable[[], int]] = {
+        "demo": demo,
+        "serve": lambda: run_daemon(file, load),
+        "check": lambda: check(file, load(), arguments.send_to, arguments.sender),
+        "restore": lambda: restore_backup(load(), arguments.backup),
+        "authorize": lambda: authorize(load(), arguments.name, arguments.port),
+        "dkim-key": lambda: dkim_key(load(), arguments.domain),
+    }
+    if not arguments.operate:
+        return without_database[arguments.command]()
+    try:
+        with contextlib.closing(Views(Router(load()))) as views:
+            return int(arguments.operate(views, arguments))
+    except (UserError, StoreError) as error:
+        if not getattr(arguments, "check", False):
+            raise
+        print(printable(f"CRITICAL: {error}"))  # A monitor reads one line, and knows only three answers.
+        return 2
 
 
 def main() -> int:
