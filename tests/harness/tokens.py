@@ -1,14 +1,17 @@
-"""A scripted OAuth token endpoint.
+"""A scripted OAuth token endpoint, and a provider that also signs users in.
 
 endpoint = make_token_endpoint()
 relay = make_relay(tokens=endpoint.valid)
 daemon = make_daemon(relay.settings(username="app@example.com", oauth=endpoint.settings()))
 """
 
+import base64
 import contextlib
 import dataclasses
+import hashlib
 import http.server
 import json
+import re
 import threading
 import time
 import urllib.parse
@@ -75,7 +78,10 @@ class TokenEndpoint:
         return {"token_url": self.url, "client_id": "the-client", "client_secret": "the-client-secret"} | overrides
 
     def respond(self, status, body, *, headers=None, times=None):
-        """Give this reply in place of a token, `times` times or until recover(). Bytes go as they are, else JSON."""
+        """Give this reply in place of a token, `times` times or until recover().
+
+        Bytes go as they are, else JSON. `body` may be a function of the request's form.
+        """
         self._script, self._times = (status, body, headers or {}), times
 
     def recover(self):
@@ -87,11 +93,116 @@ class TokenEndpoint:
         with self._lock:
             if self._times != 0:
                 self._times = self._times and self._times - 1
-                return self._script
-            token = f"access-token-{len(self.issued) + 1}"
-            self.issued.append(token)
-            self.valid.add(token)
-        return 200, {"token_type": "Bearer", "access_token": token, "expires_in": self.expires_in} | self.extra, {}
+                status, body, headers = self._script
+                return status, body(request.form) if callable(body) else body, headers
+            return self._grant(request.form)
+
+    def sign_in(self, query):
+        return 405, b"", {}
+
+    def _grant(self, form, **more):
+        token = f"access-token-{len(self.issued) + 1}"
+        self.issued.append(token)
+        self.valid.add(token)
+        reply = {"token_type": "Bearer", "access_token": token, "expires_in": self.expires_in}
+        return 200, reply | more | self.extra, {}
+
+
+class Provider(TokenEndpoint):
+    """The authorization-code and refresh-token grants, as strict as RFC 6749, 7636 and 8252 allow.
+
+    A GET of `auth_url` stands for a user who signs in. It demands `state`, an S256 challenge and a loopback address to
+    return to. A code works once, and only with its verifier and that address. A refresh token comes with it only if
+    offline access was asked for, in Google's way or in Microsoft's.
+
+    client_secret  what the client must show; None for a public client, which must show none
+    rotates        each refresh gives a new refresh token, and revokes the one that it used
+    consents       whether the user agrees
+    live           the refresh tokens that work now
+
+    `sign_ins` records each query, `secrets` each code and refresh token, and `refusals` each reason for a 400.
+    """
+
+    def __init__(self, *arguments, client_secret="the-client-secret", rotates=True, **options):
+        super().__init__(*arguments, **options)
+        self.auth_url = self.url.replace("/token", "/authorize")
+        self.client_secret = client_secret
+        self.rotates = rotates
+        self.consents = True
+        self.live = set()
+        self.sign_ins = []
+        self.secrets = []
+        self.refusals = []
+        self._codes = {}
+
+    def settings(self, **overrides):
+        """A [relay.oauth] table for `authorize`."""
+        own = {"auth_url": self.auth_url, "client_secret": self.client_secret, "scope": "https://mail.test/ smtp"}
+        return super().settings(**own | overrides)
+
+    def new_refresh_token(self):
+        token = self._new_secret("1//refresh+token")
+        self.live.add(token)
+        return token
+
+    def revoke(self):
+        """End every token, as a change of the account's password does."""
+        self.live.clear()
+        self.valid.clear()
+
+    def sign_in(self, query):
+        self.sign_ins.append(query)
+        demands = {
+            "client_id": "the-client",
+            "response_type": "code",
+            "redirect_uri": r"http://(127\.0\.0\.1|localhost):\d+(/[^?#]*)?",
+            "state": ".{16,}",
+            "code_challenge": r"[\w-]{43}",
+            "code_challenge_method": "S256",
+        }
+        if wrong := [name for name, pattern in demands.items() if not re.fullmatch(pattern, query.get(name, ""))]:
+            return self._refuse("invalid_request", f"Bad {', '.join(wrong)}.")
+        if self.consents:
+            answer = {"code": self._new_secret("4/auth+code")}
+            self._codes[answer["code"]] = query
+        else:
+            answer = {"error": "access_denied", "error_description": "The user said no."}
+        answer = urllib.parse.urlencode({"state": query["state"]} | answer)
+        return 302, b"", {"Location": f"{query['redirect_uri']}?{answer}"}
+
+    def _grant(self, form):
+        if (form.get("client_id"), form.get("client_secret")) != ("the-client", self.client_secret):
+            return self._refuse("invalid_client", "The client or its secret is wrong.")
+        if form.get("grant_type") == "authorization_code":
+            return self._redeem(form)
+        if form.get("grant_type") != "refresh_token":
+            return self._refuse("unsupported_grant_type", "A user must sign in.")
+        if form.get("refresh_token") not in self.live:
+            return self._refuse("invalid_grant", "Token has been expired or revoked.")
+        if not self.rotates:
+            return super()._grant(form)
+        self.live.remove(form["refresh_token"])
+        return super()._grant(form, refresh_token=self.new_refresh_token())
+
+    def _redeem(self, form):
+        query, verifier = self._codes.pop(form.get("code"), None), form.get("code_verifier", "")
+        if not query or form.get("redirect_uri") != query["redirect_uri"]:
+            return self._refuse("invalid_grant", "The code is unknown, used, or for another address.")
+        challenge = base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest()).decode().rstrip("=")
+        if not re.fullmatch(r"[\w.~-]{43,128}", verifier) or challenge != query["code_challenge"]:
+            return self._refuse("invalid_grant", "The verifier does not match.")
+        as_google = (query.get("access_type"), query.get("prompt")) == ("offline", "consent")
+        if as_google or "offline_access" in query.get("scope", "").split():
+            return super()._grant(form, refresh_token=self.new_refresh_token())
+        return super()._grant(form)
+
+    def _new_secret(self, kind):
+        self.secrets.append(f"{kind}-{self.port}-{len(self.secrets):04}")
+        return self.secrets[-1]
+
+    def _refuse(self, error, description):
+        self.refusals.append(description)
+        return 400, {"error": error, "error_description": description}, {}
 
 
 class _Server(http.server.ThreadingHTTPServer):
@@ -105,9 +216,14 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self._send(*self.server.endpoint.sign_in(dict(urllib.parse.parse_qsl(self.path.partition("?")[2]))))
+
     def do_POST(self):
         form = dict(urllib.parse.parse_qsl(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()))
-        status, body, headers = self.server.endpoint.reply_to(Request(self.path, self.headers, form, time.monotonic()))
+        self._send(*self.server.endpoint.reply_to(Request(self.path, self.headers, form, time.monotonic())))
+
+    def _send(self, status, body, headers):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in ({"Content-Type": "application/json", "Content-Length": len(body)} | headers).items():
