@@ -334,8 +334,9 @@ class Job:
     is_report: bool
     head: bytes
     body: bytes  # The first piece.
-    # From the scheduler:
+    # From the claim:
     lane: str = ""
+    crashes: int = 0
     serial: int = 0  # Jobs are numbered as they are claimed.
     claimed: float = 0.0
     inbox: str | None = None  # Where a redirect sends it instead.
@@ -361,6 +362,7 @@ class Event(NamedTuple):
     fields: Mapping[str, object]
     recipients: int = 1
     seconds: float = 0  # That a sent mail has taken.
+    rows: Sequence[tuple[int, str, str]] = ()  # Ids, recipients and mailboxes, each of which gets a line.
 
 
 Publish = Callable[[Sequence[Event]], None]
@@ -457,9 +459,16 @@ class Log:
     def add(self, events: Iterable[Event]) -> None:
         """The lines go out at the next `flush`."""
         stamp, lines = log_time(time.time()), []
-        for name, fields, _, _ in events:
-            pairs = [f" {key}={each if type(each) is int else _quoted(str(each))}" for key, each in fields.items()]
-            lines.append(f"time={stamp} level={_LEVELS.get(name, 'info')} event={name}{''.join(pairs)}\n")
+        for name, fields, _, _, rows in events:
+            start = f"time={stamp} level={_LEVELS.get(name, 'info')} event={name}"
+            rest = "".join(
+                [f" {key}={each if type(each) is int else _quoted(str(each))}" for key, each in fields.items()]
+            )
+            for id, to, mailbox in rows:
+                real = f" delivered_to={_quoted(mailbox)}" if mailbox != to else ""
+                lines.append(f"{start} id={id} to={_quoted(to)}{rest}{real}\n")
+            if not rows:
+                lines.append(f"{start}{rest}\n")
         with self._lock:
             if len(self._unwritten) > LOG_BUFFER:
                 self.dropped += len(lines)
@@ -529,14 +538,19 @@ class Mailbox(NamedTuple):
 def parse_address(text: str) -> str:
     """Return the standard form of one address, or of a local name such as `root`."""
     address = text.strip(" \t")
-    if len(address) <= MAX_ADDRESS and address.isprintable():
-        if address.isascii() and _is_standard(address):
+    if len(address) <= MAX_ADDRESS:
+        if address.isascii() and address.isprintable() and _is_standard(address):
             return address
         local, at, domain = address.rpartition("@") if "@" in address else (address, "", "")
         if _has_stray_dots(local) and not _is_standard(local):
             local = f'"{local}"'
         address = local + at + ascii_domain(domain).removesuffix(".")
-        if _is_standard(address) and len(address.encode()) <= MAX_ADDRESS and "\ufffd" not in text:
+        if (
+            address.isprintable()
+            and _is_standard(address)
+            and len(address.encode()) <= MAX_ADDRESS
+            and "\ufffd" not in text
+        ):
             return address
     raise BadMail(f"not a mail address: {text[:100]!r}", Refusal.ADDRESS, "553 5.1.3")
 
@@ -1226,7 +1240,7 @@ def _anchored(value: object, folder: Path) -> object:
 MAX_LINE = 998  # RFC 5322 2.1.1
 MAX_HEAD = 256_000
 MAX_NESTING = 50
-MAX_REPAIRED_PARTS = 10_000
+MAX_PARTS, MAX_REPAIRED_PARTS = 100_000, 10_000  # In a message that needs repair.
 MAX_REPAIRED_HEADS = 2_000_000  # Bytes, in all the parts together.
 USUAL_CHARSET = "windows-1252"  # For header bytes that are not UTF-8, in a mail that names no other charset.
 
@@ -1236,7 +1250,9 @@ _HEAD = re.compile(b"(?:%s)*+" % _FIELD_PATTERN.replace(b"([", b"(?:[", 1))
 _is_address_field = re.compile(rb"(resent-)?(from|sender|to|cc|reply-to)|disposition-notification-to").fullmatch
 _PARAMETER = re.compile(r';\s*+([\w-]++)\s*+=\s*+("(?:\\.|[^"\\])*+"|[^;]*+)')
 _BOUNDARY = re.compile(r'(?i);\s*+boundary(?:\*\d++)?\s*+=\s*+("(?:\\.|[^"\\])*+"|[^;]*+)')
-_CHARSET = re.compile(rb"""(?i)charset[ \t]*+=[ \t]*+["']?([\w-]{1,30})""")
+_CHARSET = re.compile(
+    rb"""(?im)(?:^content-type:|<meta )(?:.|\n[ \t]){0,300}?charset[ \t]*+=[ \t]*+["']?([\w-]{1,30})"""
+)
 # Senders name these, and write the larger set.
 _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949", "shift_jis": "cp932", "iso8859-1": "cp1252"}
 
@@ -1303,7 +1319,7 @@ def named_charset(data: bytes) -> str:
     """The first charset that the start of a message names, of those that a raw 8-bit header could be written in."""
     for name in _CHARSET.findall(data, 0, PIECE)[:10]:
         with contextlib.suppress(LookupError, ValueError):
-            codec = codecs.lookup(name.decode()).name
+            codec = codecs.lookup(re.sub(r"(?i)^x-|^windows-(?=\d+$)|-i$", "", name.decode())).name
             if not re.search("utf|ascii|escape|idna|2022", codec) and b"To: <a@b>".decode(codec) == "To: <a@b>":
                 return _SUPERSETS.get(codec, codec)
     return USUAL_CHARSET
@@ -1509,12 +1525,15 @@ class Recoder:
     def __init__(self, data: bytes, *, seven_bit: bool) -> None:
         self.data, self.view, self.seven_bit = data, memoryview(data), seven_bit
         self._charset, self._repaired_parts, self._repaired_heads = named_charset(data), 0, 0
+        self._part_numbers = itertools.count(1)
 
     def message(self, fields: list[Field], start: int) -> tuple[list[Field], Iterable[Bytes]]:
         """The fields, and the pieces of the body, of a message whose unfit body begins at `start`."""
         return self._body(fields, start, len(self.data), depth=0, framed=False)
 
     def _entity(self, start: int, end: int, depth: int, framed: bool, default_type: str) -> Iterator[Bytes]:
+        if next(self._part_numbers) > MAX_PARTS:
+            raise BadMail(f"the message needs repair, and has more than {MAX_PARTS} MIME parts")
         if is_fit(self.data, start, end, seven_bit=self.seven_bit):
             yield self.view[start:end]
             return
@@ -1593,7 +1612,7 @@ def _as_base64(content: Bytes, encoding: str) -> Iterator[Bytes]:
 
 MAX_HOPS = 100  # RFC 5321 6.3
 _MBOX_LINES = re.compile(rb"(?:>?From[ \t](?![ \t]*+:).*+\n){1,10}+")
-_MAIL_FIELDS = {b"from", b"to", b"cc", b"bcc", b"subject", b"date", b"received", b"message-id", b"content-type"}
+_is_mail_field = re.compile(rb"(resent-)?(from|to|b?cc|date|message-id)|subject|received|content-type").fullmatch
 _REMOVED_FIELDS = {b"bcc", b"resent-bcc", b"x-mailqueued-priority", b"x-mailqueued-send-after"}
 
 
@@ -1611,7 +1630,7 @@ def read_message(raw: bytes) -> tuple[bytes, list[Field], int]:
     """The message with CRLF line ends, its fields, and the offset of its body's empty line."""
     data = with_crlf(raw.removeprefix(b"\xef\xbb\xbf"))
     # Plain text can begin with "From " too, so it counts as an mbox line only above a header.
-    if (mbox := _MBOX_LINES.match(data)) and _MAIL_FIELDS.intersection(dict(split_head(data, mbox.end())[0])):
+    if (mbox := _MBOX_LINES.match(data)) and any(map(_is_mail_field, dict(split_head(data, mbox.end())[0]))):
         data = b"".join([*(b"X-Mailbox-Line: " + line for line in mbox[0].splitlines(True)), data[mbox.end() :]])
     fields, start = split_head(data)
     if start < len(data) and not data.startswith(CRLF, start):
@@ -1737,7 +1756,9 @@ def compose(author: str, to: str, subject: str, text: bytes, content_type: str) 
         make_field("To", ", ".join(map(format_mailbox, mailboxes(to)))),
         make_field("Subject", subject if _is_plain(subject) and "=?" not in subject else encoded_words(subject)),
     ]
-    label, encoding = "; charset=utf-8" * is_utf8(text), "7bit" if text.isascii() else "8bit"
+    given = _CHARSET.match(f"content-type: {content_type}".encode())
+    label = "; charset=utf-8" if is_utf8(text) else f"; charset={given[1].decode()}" if given else ""
+    encoding = "7bit" if text.isascii() else "8bit"
     mime = f"MIME-Version: 1.0\r\nContent-Type: {kind}{label}\r\nContent-Transfer-Encoding: {encoding}\r\n\r\n"
     return join_head(fields) + mime.encode() + text, sender, recipients
 
@@ -1812,6 +1833,7 @@ class Router:
         self.aliases = dict(settings.aliases)
         self.route = functools.lru_cache(256)(self._route)
         self.mailboxes = functools.lru_cache(256)(self._mailboxes)
+        self.is_plain = functools.lru_cache(2048)(self._is_plain)
         self._stamp: object = ()
 
     def refresh(self) -> None:
@@ -1824,6 +1846,7 @@ class Router:
             except OSError as error:
                 mistakes = [f"cannot read {file}: {describe(error)}"]
             self.mailboxes.cache_clear()
+            self.is_plain.cache_clear()
             for mistake in mistakes[:10]:
                 log("error", doing="reading queue.aliases_file", error=mistake)
 
@@ -1853,7 +1876,7 @@ class Router:
 
     # Recipients
 
-    def is_plain(self, recipient: str) -> bool:
+    def _is_plain(self, recipient: str) -> bool:
         """Whether mail for this address simply goes there."""
         return local_name(recipient) is None and not (self.aliases and self._alias_name(recipient, wildcard=False))
 
@@ -1991,7 +2014,7 @@ QUOTA_HINTS = (
 )
 ACCOUNT_HINTS = (
     *QUOTA_HINTS,
-    r"^(421|432|530)\b|^5.*\b(authentication (is )?required|must authenticate)",
+    r"^(421|432|530)\b|^5(?!.*(SPF|DKIM|DMARC)).*\b(authentication (is )?required|must authenticate)",
     r"^\d+ 5\.7\.(30|57)\b|OutboundSpamException",  # Microsoft 365: password login is off; not logged in; blocked
     r"^\d+ 5\.1\.8\b(?!.*(Sender address rejected|domain))",  # Microsoft 365: blocked. Elsewhere, one bad sender.
     r"credentials for relay|Mail relay denied",  # Google Workspace: it does not know this host or sender
@@ -2737,6 +2760,12 @@ class Database:
             self._changed += self._sqlite.changes()
         return rows
 
+    def _one_by_one(self, sql: str, values: Any) -> Iterator[Any]:
+        try:
+            yield from self._sqlite.execute(sql, values)
+        except apsw.Error as error:
+            raise self._translated(error) from error
+
     def _value(self, sql: str, **values: object) -> Any:
         rows = self._all(sql, **values)
         return rows[0][0] if rows else None
@@ -2806,7 +2835,7 @@ class Database:
     def fit_wal(self, spare: int, mail_size: int) -> None:
         """Checkpoint once many mails have come and gone, as their pages need no copying, if the spare disk allows."""
         length = min(max(32 * mail_size, USUAL_WAL), LONGEST_WAL, spare // 8)
-        self._sqlite.wal_autocheckpoint(max(length // PAGE_SIZE, 250))
+        self._sqlite.wal_autocheckpoint(max(length // PAGE_SIZE, 1))
 
     def empty_wal(self) -> bool:
         """The WAL holds old text until it is emptied. False if a reader is in the way."""
@@ -2912,12 +2941,11 @@ class Transactions(Database):
 
     def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
         super().__init__(router.settings.queue.database, has_lock=has_lock, patience=patience)
-        self.router = router
+        self.configure(router)
         self._events: list[Event] = []
 
-    @property
-    def queue(self) -> QueueSettings:
-        return self.router.settings.queue
+    def configure(self, router: Router) -> None:
+        self.router, self.queue = router, router.settings.queue
 
     def begin(self) -> None:
         self._all("BEGIN IMMEDIATE")
@@ -2990,7 +3018,12 @@ class Store(Transactions):
         )  # The ids and senders of rows placed for a first offer.
         self.last_mail_size = 0
         self._last_turn = 0
-        self._damaged: set[int] = set()  # Rows whose mail could not be read.
+        self._next_turns: dict[tuple[object, ...], int] = {}  # By flow, within one transaction.
+        self._damaged: set[int | None] = set()  # Rows whose mail could not be read. None is one of several.
+
+    def begin(self) -> None:
+        super().begin()
+        self._next_turns.clear()
 
     # Rows, as the policy sees and changes them
 
@@ -3043,7 +3076,7 @@ class Store(Transactions):
         self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply, relay=None, delivered_to=None)
 
     @contextlib.contextmanager
-    def _touching_mail_of(self, id: int) -> Iterator[None]:
+    def _touching_mail_of(self, id: int | None) -> Iterator[None]:
         """SQLite writes no more in a transaction that has met damage, so the row is dealt with in the next."""
         try:
             yield
@@ -3051,7 +3084,7 @@ class Store(Transactions):
             if id in self._damaged:  # It is not in the mail, then.
                 raise
             self._damaged.add(id)
-            raise StoreError(f"the mail of row {id} is damaged") from error
+            raise StoreError("a stored mail is damaged") from error
 
     # Taking mail in
 
@@ -3158,7 +3191,14 @@ class Store(Transactions):
         if mail.size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
             self.forget(Kept, self.old_entries(Kept, time.time() - self.queue.keep_sent)[:1])
         listed = json.dumps(list(map(address_key, recipients))) if len(recipients) > 1 else None
-        facts = (mail.message_id, mail.accepted, mail.size, mail.eight_bit, mail.is_report, len(recipients))
+        facts = (
+            mail.message_id,
+            max(mail.accepted, mail.send_after or 0),
+            mail.size,
+            mail.eight_bit,
+            mail.is_report,
+            len(recipients),
+        )
         self._each(self._ADD_MAIL, [(*facts, mail.head, body[:PIECE], listed)])
         mail_id = self._sqlite.last_insert_rowid()
         for start in range(PIECE, len(body), PIECE):
@@ -3286,8 +3326,13 @@ class Store(Transactions):
 
         Rows that have been offered before are a flow apart, so that they do not wait behind all the rest again.
         """
-        ((first, last),) = self._all(self._TURNS, lane=lane, sender=sender, subject=subject, attempts=attempts)
-        turn: int = (last or first or self._last_turn) + 1
+        flow, turn = (lane, sender, subject, attempts), self._last_turn + 1
+        if flow in self._next_turns:
+            turn = self._next_turns[flow]
+        elif lane in self.lanes:
+            ((first, last),) = self._all(self._TURNS, lane=lane, sender=sender, subject=subject, attempts=attempts)
+            turn = (last or first or self._last_turn) + 1
+        self._next_turns[flow] = turn + count
         self._last_turn = max(self._last_turn, turn + count)
         self.lanes.add(lane)
         return turn
@@ -3350,25 +3395,26 @@ class Store(Transactions):
 
     # Sending
 
+    _FIRST_SENDER = Row.select(fn.min(Row.sender)).where(_IS_WAITING)
     _NEXT_SENDER = _sql(
-        Row.select(Row.sender, Row.id)
-        .where(_IS_WAITING & (Row.sender >= _p("sender")) & ~_IS_PAUSED)
-        .order_by(*_IN_ORDER)
-        .limit(1)
+        peewee.Select(
+            columns=[
+                fn.coalesce(_FIRST_SENDER.where(Row.sender > _p("after")), _FIRST_SENDER),
+                Row.select(fn.max(Row.sender)).where(_IS_WAITING),
+                _FIRST_SENDER,
+            ]
+        ).where(~_IS_PAUSED)
     )
     _WAITING = _sql(Row.select(Row.id).where(_IS_WAITING).order_by(*_IN_ORDER).limit(BATCH))
     _WAITING_FROM = _sql(Row.select(Row.id).where(_OF_SENDER).order_by(*_IN_ORDER).limit(_p("limit")))
     _NEXT_LANE = _sql(Row.select(fn.min(Row.lane)).where(_IS_AT_REST & (Row.lane > _p("lane"))))
 
-    def senders(self, lane: str, after: str | None) -> Iterator[tuple[str, int]]:
-        """Each sender with mail in a lane, and its next row, going once round from the one after this."""
-        start = "" if after is None else after + "\0"
-        for sender, end in ((start, None), ("", start)):
-            while (found := self._all(self._NEXT_SENDER, lane=lane, sender=sender)) and (
-                end is None or found[0][0] < end
-            ):
-                yield found[0]
-                sender = found[0][0] + "\0"
+    def senders(self, lane: str, after: str | None) -> Iterator[tuple[str, bool]]:
+        """Each sender with mail in a lane, going once round from the one after this, and whether it is the only one."""
+        seen: set[str | None] = {None}
+        while (found := self._all(self._NEXT_SENDER, lane=lane, after=after)) and (after := found[0][0]) not in seen:
+            seen.add(after)
+            yield found[0][0], found[0][1] == found[0][2]
 
     def waiting(self, lane: str) -> list[int]:
         return self._values(self._WAITING, lane=lane)
@@ -3385,13 +3431,13 @@ class Store(Transactions):
         return self._distinct_lanes(self._NEXT_LANE)
 
     _RECIPIENT = (Row.id, Row.to_address, fn.coalesce(Row.mailbox, ""), fn.coalesce(Row.symptoms, ""))
-    _JOB = _sql(
-        Row.select(*_RECIPIENT, Row.crashes, StoredMail.recipients, Row.sender, _raw(Row.subject), StoredMail.id)
+    _JOB = (
+        Row.select(*_RECIPIENT, Row.crashes, StoredMail.recipients, _raw(Row.subject), StoredMail.id)
         .select_extend(StoredMail.message_id, StoredMail.accepted, StoredMail.size, StoredMail.eight_bit)
         .select_extend(StoredMail.is_report, StoredMail.head, StoredMail.body)
-        .join(StoredMail, on=StoredMail.id == Row.mail_id)
-        .where(_IS_THIS_ROW)
+        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
     )
+    _THIS_JOB, _NEXT_JOBS = _sql(_JOB.where(_IS_THIS_ROW)), _sql(_JOB.where(_OF_SENDER).order_by(*_IN_ORDER))
     _OF_MAIL = (Row.mail_id == _p("mail_id")) & (_unindexed(Row.flight) == 0) & (Row.sender == _p("sender"))
     _SIBLINGS = _sql(
         Row.select(*_RECIPIENT)
@@ -3403,31 +3449,48 @@ class Store(Transactions):
     _MARK = _sql(_update_rows(state=State.SENDING, flight=1, due=None))
     _UNPLACE = _sql(_update_rows(lane=None))
 
-    def read_job(self, id: int, lane: str, limit: int) -> tuple[Job | None, int]:
-        """A waiting row and others of its mail, with its count of crashes. No job means that the row has been moved."""
-        if not (found := self._read_mail(id)):
-            return None, 0
-        rows, (crashes, recipients, sender, subject, *mail) = [found[:4]], found[4:]
-        job = Job({}, sender, decoded(subject), *mail)
-        job.lane, job.inbox = lane, self.router.inbox_for(found[2] or found[1])
-        if recipients > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
-            siblings = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS
-            rows = self._all(siblings, id=id, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
-        for row_id, name, mailbox, symptoms in rows:
-            if (mailbox or not self.router.is_plain(name)) and self.router.problem_with(name, mailbox) != "":
-                self._by_id(self._UNPLACE, [row_id])  # The aliases have changed.
-            elif self.router.inbox_for(mailbox or name) == job.inbox:
-                job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
-        return (job if job.rows else None), crashes
+    def read_jobs(self, lane: str, sender: str, id: int | None, count: int, room: int) -> tuple[list[Job], bool]:
+        """Up to so many of a sender's next jobs, or that of this row, and whether more may wait.
 
-    def _read_mail(self, id: int) -> Any:
-        if id not in self._damaged:
-            with self._touching_mail_of(id):
-                found = self._all(self._JOB, id=id)
-            if found and not is_damaged(found[0][-2]) and not is_damaged(found[0][-1]):
-                return found[0]
-        self.settle({id: DAMAGED}, time.time())
-        return None
+        Rows that cannot go as they are get moved instead.
+        """
+        jobs: list[Job] = []
+        mails = self._read_mail(lane, sender, id, count)
+        for found in mails:
+            rows, (crashes, recipients, subject, *mail) = [found[:4]], found[4:]
+            if is_damaged(mail[-2]) or is_damaged(mail[-1]):
+                self.settle({found[0]: DAMAGED}, time.time())
+                continue
+            job = Job({}, sender, decoded(subject), *mail)
+            job.lane, job.crashes, job.inbox = lane, crashes, self.router.inbox_for(found[2] or found[1])
+            if recipients > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
+                siblings, limit = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS, room - len(jobs)
+                rows = self._all(siblings, id=found[0], mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
+            for row_id, name, mailbox, symptoms in rows:
+                if (mailbox or not self.router.is_plain(name)) and self.router.problem_with(name, mailbox) != "":
+                    self._by_id(self._UNPLACE, [row_id])  # The aliases have changed.
+                elif not self.queue.redirect_to or self.router.inbox_for(mailbox or name) == job.inbox:
+                    job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
+            jobs += [job] if job.rows else []
+        return jobs, len(mails) == count or bool(self._damaged) or any(found[5] != 1 for found in mails[-1:])
+
+    def _read_mail(self, lane: str, sender: str, id: int | None, count: int) -> list[Any]:
+        """It stops after a mail with several recipients, whose other rows would come up again until they are marked."""
+        if id is None and not self._damaged:
+            found = []
+            with self._touching_mail_of(None):
+                for row in itertools.islice(self._one_by_one(self._NEXT_JOBS, {"lane": lane, "sender": sender}), count):
+                    found.append(row)
+                    if row[5] != 1:
+                        break
+            return found
+        for each in self.waiting_from(lane, sender, 1) if id is None else [id]:
+            if each in self._damaged:
+                self.settle({each: DAMAGED}, time.time())
+                continue
+            with self._touching_mail_of(each):
+                return self._all(self._THIS_JOB, id=each)
+        return []
 
     def mark(self, ids: Sequence[int]) -> None:
         """Take rows in flight, so that a crash can be laid at their door."""
@@ -3507,6 +3570,7 @@ class Store(Transactions):
     def recover(self, now: float) -> None:
         """Deal with the rows that the last run left in flight."""
         self._last_turn = int(now * 10**6)  # After those of every earlier run.
+        self.lanes.update(self.waiting_lanes())
         is_fenced, alone = dict(self._all(self._IN_FLIGHT)), self.notes().get("alone")
         stopped = Outcome(Verdict.UNCERTAIN, "the process stopped before it had recorded the relay's reply", Step.DOT)
         for row in self.entries(is_fenced):
@@ -4132,11 +4196,14 @@ class Relay:
 
 
 class Pick(NamedTuple):
-    id: int
+    """Whose mail goes next."""
+
     lane: str
     sender: str
     room: int
-    stop: Stop | None = None  # Whose probe it would be.
+    is_unrivalled: bool = False  # No other sender or lane waits, so it may have several turns at once.
+    id: int | None = None  # The row to be a probe,
+    stop: Stop | None = None  # for this stop.
 
 
 class Chore(NamedTuple):
@@ -4217,7 +4284,7 @@ class Scheduler:
     def _pick(self, store: Store, relay: Relay) -> Pick | None:
         """Higher priorities go first, lanes of one priority take turns, and so do a lane's senders."""
         now, waited = self._clock.monotonic(), relay.passed_over
-        if self.is_paused or not relay.is_open(now):
+        if self.is_paused or not (self._store.lanes and relay.is_open(now)):
             return None
         self._note_arrivals(now)
         for stop in relay.stops.values():
@@ -4233,9 +4300,9 @@ class Scheduler:
             if first is not relay or (room := relay.room(Lane.of(lane).rank, now)) <= 0:
                 continue
             sender = None
-            for sender, id in itertools.islice(store.senders(lane, relay.last_sender.get(lane)), SENDERS_A_LOOK):
+            for sender, is_only in itertools.islice(store.senders(lane, relay.last_sender.get(lane)), SENDERS_A_LOOK):
                 if self._carrier(lane, sender, now) is relay and not self._stop_for(relay, sender):
-                    return Pick(id, lane, sender, room)
+                    return Pick(lane, sender, room, is_only and len(lanes) == 1)
                 relay.last_sender[lane] = sender
             if sender is None:
                 store.lanes.discard(lane)
@@ -4264,10 +4331,12 @@ class Scheduler:
                 )
                 if (room := relay.room(Lane.of(lane).rank, now)) > 0:
                     rank = (is_old and now < stop.probe_at, row.attempts > 0, sum(is_like), is_old, row.attempts)
-                    best.append((rank, Pick(row.id, lane, row.sender, room, stop)))
+                    best.append((rank, Pick(lane, row.sender, room, id=row.id, stop=stop)))
         return min(best, key=operator.itemgetter(0))[1] if best else None
 
     def _note_arrivals(self, now: float) -> None:
+        if not any(relay.stops for relay in self.relays):
+            self._store.arrivals.clear()
         while self._store.arrivals:
             id, sender = self._store.arrivals.popleft()
             for relay in self.relays:
@@ -4281,19 +4350,31 @@ class Scheduler:
     def has_work(self, store: Store, relay: Relay) -> bool:
         return self._pick(store, relay) is not None
 
-    def claim(self, relay: Relay) -> Job | None:
-        """Take the next job in flight. It must come back to `finish`, or to `release` if the commit fails."""
-        for _ in range(BATCH):  # Some rows turn out to be damaged, or to need placing anew.
-            if not (pick := self._pick(self._store, relay)):
-                break
-            job, crashes = self._store.read_job(pick.id, pick.lane, pick.room)
-            if job:
-                if not self._may_start(relay, job.mail_id if crashes >= SUSPECT_CRASHES else None):
+    def claim(self, relay: Relay, count: int) -> list[Job]:
+        """Take up to so many jobs in flight. Each must come back to `finish`, or to `release` if the commit fails."""
+        jobs: list[Job] = []
+        try:
+            for _ in range(count + BATCH):  # Some rows turn out to be damaged, or to need placing anew.
+                if len(jobs) == count or not (pick := self._pick(self._store, relay)):
                     break
-                self._store.mark(list(job.rows))
-                self._start(relay, job, pick)
-                return job
-        return None
+                is_careful = relay.state is Health.PAUSED or not pick.is_unrivalled
+                most, before = 1 if is_careful else min(count - len(jobs), pick.room), len(jobs)
+                found, has_more = self._store.read_jobs(pick.lane, pick.sender, pick.id, most, pick.room)
+                for job in found:
+                    if not self._may_start(relay, job.mail_id if job.crashes >= SUSPECT_CRASHES else None):
+                        break
+                    self._start(relay, job, pick)
+                    jobs.append(job)
+                self._store.mark([id for job in jobs[before:] for id in job.rows])
+                if len(jobs) - before < len(found):
+                    break
+                if not (has_more or is_careful):
+                    self._store.lanes.discard(pick.lane)
+        except Exception:
+            for job in jobs:
+                self.release(relay, job)
+            raise
+        return jobs
 
     def _start(self, relay: Relay, job: Job, pick: Pick) -> None:
         job.serial, job.claimed = next(self._serials), self._clock.monotonic()
@@ -4303,9 +4384,11 @@ class Scheduler:
             relay.passed_over[lane] = 0 if lane == pick.lane else relay.passed_over[lane] + 1
         if stop := pick.stop:
             stop.probe, stop.probe_is_early = job, job.claimed < stop.probe_at
-            if stop.arrivals.pop(pick.id, None) is None and stop.probe_is_early:
+            if stop.arrivals.pop(pick.id or 0, None) is None and stop.probe_is_early:
                 stop.arrivals.clear()  # They have all left by another way.
-        for earlier in itertools.takewhile(lambda each: each is not relay, self._relays_of(pick.lane)):
+        for earlier in self._relays_of(pick.lane):
+            if earlier is relay:
+                break
             if stop := self._stop_for(earlier, job.sender):
                 stop.needed_until = job.claimed + HOUR  # Mail that fails over does not wait, but the stop is in use.
 
@@ -4369,7 +4452,7 @@ class Scheduler:
         now, label, probed = self._clock.time(), relay.settings.label, self.release(relay, job)
         sent = [id for id, outcome in job.outcomes.items() if outcome.verdict is Verdict.SENT]
         unsent = (
-            {id: job.outcomes.get(id, UNTRIED) for id in job.rows if id not in sent}
+            {id: job.outcomes.get(id, UNTRIED) for id in sorted(job.rows.keys() - sent)}
             if len(sent) < len(job.rows)
             else {}
         )
@@ -4408,9 +4491,9 @@ class Scheduler:
         return str(Lane.of(lane)._replace(skipped=relays.index(relay) + 1)) if relay in relays[:-1] else ""
 
     def _took(self, relay: Relay, job: Job, ids: Sequence[int], now: float) -> None:
-        rest, seconds = {"relay": relay.settings.label, "reply": job.outcomes[ids[0]].text}, max(now - job.accepted, 0)
-        lines = (log_fields(id, job.sender, job.rows[id].name, job.message_id, job.rcpt_to[id]) | rest for id in ids)
-        self._publish([Event("sent", fields, 1, seconds) for fields in lines])
+        reply, rows = job.outcomes[ids[0]].text, [(id, job.rows[id].name, job.rcpt_to[id]) for id in ids]
+        fields = {"from": job.sender, "message_id": job.message_id, "relay": relay.settings.label, "reply": reply}
+        self._publish([Event("sent", fields, len(ids), max(now - job.accepted, 0), rows)])
         relay.learn(News.TOOK_MAIL)
         relay.last_taken = max(relay.last_taken, job.serial)
         for key in (self._account(relay, job.sender), ANY_SENDER) if relay.runs or relay.stops else ():
@@ -5431,14 +5514,12 @@ class Dispatcher:
     def before_commit(self) -> None:
         for relay in self._accounts if self._scheduler.may_have_mail else ():
             idle, may_add = self._idle[relay], len(self._workers[relay]) < relay.connections(time.monotonic())
-            for worker in idle[::-1] + ([] if may_add else [each for each in self._at_fence if each.relay is relay]):
-                if not (job := self._scheduler.claim(relay)):
-                    break
-                self._claimed.append((worker, job))
-                del idle[-1:]
-            else:
-                if may_add and self._scheduler.has_work(self._store, relay):
-                    self._short_handed.add(relay)
+            takers = idle[::-1] + ([] if may_add else [each for each in self._at_fence if each.relay is relay])
+            jobs = self._scheduler.claim(relay, len(takers))
+            self._claimed += zip(takers, jobs, strict=False)
+            del idle[max(len(idle) - len(jobs), 0) :]
+            if may_add and len(jobs) == len(takers) and self._scheduler.has_work(self._store, relay):
+                self._short_handed.add(relay)
         self._at_fence.clear()
 
     def after_commit(self, succeeded: bool) -> None:
@@ -5451,7 +5532,8 @@ class Dispatcher:
             else:
                 worker.take(job)
         for relay in self._short_handed:
-            self._add_worker(relay)
+            if relay.is_open(time.monotonic()):
+                self._add_worker(relay)
         self._at_fence, self._claimed, self._short_handed = [], [], set()
 
     def _add_worker(self, relay: Relay, *, only_as_probe: bool = False) -> None:
@@ -6187,7 +6269,14 @@ class Session(aiosmtpd.smtp.SMTP):
                 raise upload.problem
             return upload.take(), envelope.mail_from or "", envelope.rcpt_tos
 
-        await self._store(0 if upload.problem else upload.size, submission, envelope.smtp_utf8)
+        try:
+            await self._store(0 if upload.problem else upload.size, submission, envelope.smtp_utf8)
+        except Exception as error:
+            await self.push(await self.handle_exception(error))
+        self.envelope = self._create_envelope()
+        if self._ingress.is_stopping:
+            self.leave_unless_storing()
+        await self._reply("")
 
     async def smtp_XSENDMAIL(self, arg: str | None) -> None:
         """See `SendmailCall.hand_over`. After any refusal the caller submits by SMTP, and that refusal is logged."""
@@ -6203,10 +6292,11 @@ class Session(aiosmtpd.smtp.SMTP):
             self._check_size(len(submission[0]))
             if len(submission[2]) > self._ingress.settings.max_recipients:
                 raise ValueError
-        except (ValueError, UserError, BadMail, DiskFull):
-            self._hang_up("554 5.5.0 Submit this by SMTP")
-            return await self._reply("")
-        await self._store(size, lambda: submission, not "".join([submission[1], *submission[2]]).isascii())
+            await self._store(size, lambda: submission, not "".join([submission[1], *submission[2]]).isascii())
+        except (ValueError, UserError, BadMail, StoreError):
+            self._say("554 5.5.0 Submit this by SMTP")
+        self._hang_up("")
+        await self._reply("")
 
     async def _store(self, size: int, submission: Callable[[], tuple[bytes, str, list[str]]], utf8: bool) -> None:
         host, protocol = self._ingress.hostname, "ESMTP" + "S" * self._encrypted + "A" * bool(self._user)  # RFC 3848
@@ -6219,14 +6309,9 @@ class Session(aiosmtpd.smtp.SMTP):
         self._is_storing = True
         try:
             id = await self._ingress.store(size, make, f"{self._user}@{self._client}" if self._user else self._client)
-            self._say(f"250 2.0.0 Ok: queued as {id}")
-        except Exception as error:
-            await self.push(await self.handle_exception(error))
-        self._is_storing, self._heard = False, time.monotonic()
-        self.envelope = self._create_envelope()
-        if self._ingress.is_stopping:
-            self.leave_unless_storing()
-        await self._reply("")
+        finally:
+            self._is_storing, self._heard = False, time.monotonic()
+        self._say(f"250 2.0.0 Ok: queued as {id}")
 
 
 def _peer_uid(sock: socket.socket) -> str:
@@ -6487,10 +6572,7 @@ class Views(Store):
     # Rows. The ids are found first, so that no snapshot stays open while a reader takes its time.
 
     def _ids(self, query: Any) -> Sequence[int]:
-        try:
-            return array.array("q", (id for (id,) in self._sqlite.execute(*query.sql())))
-        except apsw.Error as error:
-            raise self._translated(error) from error
+        return array.array("q", (id for (id,) in self._one_by_one(*query.sql())))
 
     def queued_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
         query = Row.select(Row.id).where(_condition(selection, _ROW_COLUMNS))
@@ -6824,11 +6906,12 @@ class Metrics:
 
     def publish(self, events: Sequence[Event]) -> None:
         """Count events, and log those that have anything to say."""
-        for name, fields, recipients, seconds in events:
+        for name, fields, recipients, seconds, _rows in events:
             if counter := self._counters.get(name):
                 counter.inc(recipients)
             if name == "sent":
-                self._latency.observe(seconds)
+                for _ in range(recipients):
+                    self._latency.observe(seconds)
             elif name == "rejected":
                 self._rejected.labels(str(reason := fields["reason"])).inc(recipients)
                 self.notes[f"count rejected {reason}"] = self.notes.get(f"count rejected {reason}", 0) + recipients
@@ -8206,7 +8289,7 @@ class Daemon:
         self._scheduler.configure(router, self._reader)
         self.settings = settings
         for connection in (self._store, self._reader, *self._views):
-            connection.router = router
+            connection.configure(router)
         keys = {relay: (relay.settings, settings.ehlo_name(relay.settings)) for relay in self._scheduler.relays}
         self._accounts = {key: self._accounts.get(key) or account_for(key[0], settings) for key in keys.values()}
         renderer = Renderer(router, signer.sign if signer else None, self._reader.piece, self._large_mail)
