@@ -1,7 +1,9 @@
 """`bounce_to`: one RFC 3464 report for each mail that finally fails."""
 
 import pytest
+from harness.clock import DAY, MINUTE
 from harness.daemon import SENDER
+from scenes import linger, refused, reports_at, to
 
 NO_SUCH_USER = "550 5.1.1 No such user"
 BAD = "bad@example.org"
@@ -17,17 +19,19 @@ def relay(make_relay):
 
 
 @pytest.fixture
-def start(make_daemon, relay):
+def start(make_daemon, relay, clock):
     def start(relays=relay, **queue):
-        return make_daemon(relays, {"queue": {"bounce_to": "sender"} | queue})
+        return make_daemon(relays, {"queue": {"bounce_to": "sender"} | queue}, program=clock.program)
 
     return start
 
 
-def reports(daemon, relay):
-    """The reports that the relay has, once nothing is left to send."""
+def reports(daemon, relay, count=1):
+    """The reports that the relay has, once it has `count` and nothing is left to send."""
+    daemon.wait_for(lambda: len(reports_at(relay)) >= count)
     daemon.wait_for(lambda: all(row["state"] == "failed" for row in daemon.rows()))
-    return [mail for mail in relay.mails if mail.message.get_content_type() == "multipart/report"]
+    linger()
+    return reports_at(relay)
 
 
 def recipient_fields(report):
@@ -66,7 +70,7 @@ def test_the_report_has_the_standard_form_and_only_the_headers_of_the_mail(start
 
 def test_no_report_is_sent_by_default(daemon, relay):
     daemon.send(to=BAD)
-    assert reports(daemon, relay) == []
+    assert reports(daemon, relay, 0) == []
 
 
 def test_an_address_gets_the_reports_instead_of_the_sender(start, relay):
@@ -105,11 +109,10 @@ def test_a_mail_that_is_retried_and_fails_anew_is_reported_anew(start, relay):
     assert len(reports(daemon, relay)) == 1
     daemon.run("retry", row_id)
     daemon.wait_for_event("failed", count=2)
-    assert len(reports(daemon, relay)) == 2
+    assert len(reports(daemon, relay, 2)) == 2
 
 
-def test_the_report_is_committed_with_the_failure(start, relay):
-    """A trigger refuses the report's row, so the failure must not be recorded either."""
+def test_a_report_that_cannot_be_stored_yet_outlasts_a_kill(start, relay):
     daemon = start()
     daemon.sql(
         f"create trigger refuse before insert on email_queue when new.to_address = '{SENDER}'"
@@ -117,11 +120,67 @@ def test_the_report_is_committed_with_the_failure(start, relay):
     )
     daemon.send(to=BAD)
     daemon.wait_for(lambda: "no room for the report" in daemon.log())
-    assert daemon.rows(state="failed") == []
     daemon.kill()
     daemon.sql("drop trigger refuse")
     daemon.start()
     assert len(reports(daemon, relay)) == 1
+
+
+def stuck_report(daemon):
+    return daemon.wait_for_row(to_address=SENDER, state="deferred")
+
+
+@pytest.mark.parametrize("way", ["retry", "SQL"])
+def test_a_report_that_is_still_queued_is_withdrawn_when_its_mail_is_retried(start, relay, way):
+    relay.fault("rcpt", "450 4.2.2 Over quota", when=to(SENDER))
+    daemon = start()
+    row_id = daemon.send(to=BAD)
+    stuck_report(daemon)
+    relay.clear_faults()
+    if way == "retry":
+        daemon.run("retry", "--all")
+    else:
+        daemon.sql("update email_queue set retry_count = 0, last_try_time = null")
+    daemon.wait_for_event("sent", id=row_id)
+    daemon.wait_until_empty()
+    assert relay.recipients == [BAD]
+
+
+def test_a_withdrawn_report_is_made_anew_for_the_recipients_that_stay_failed(start, relay):
+    relay.fault("rcpt", NO_SUCH_USER, when=to("new"), times=1)
+    full = relay.fault("rcpt", "450 4.2.2 Over quota", when=to(SENDER))
+    daemon = start()
+    row_id = daemon.send(to=["new@example.org", BAD])
+    stuck_report(daemon)
+    full.clear()
+    daemon.run("retry", row_id)
+    assert [reported_addresses(report) for report in reports(daemon, relay)] == [[BAD]]
+
+
+def test_a_retry_in_the_minute_before_the_report_leaves_none(start, relay, clock):
+    relay.fault("dot", "554 5.7.1 No", times=1)
+    daemon = start()
+    daemon.run("retry", refused(daemon))
+    daemon.wait_until_empty()
+    clock.advance(2 * MINUTE)
+    assert reports(daemon, relay, 0) == []
+
+
+def test_a_report_is_withdrawn_when_a_run_revives_its_mail(start, relay):
+    """The mail had used up its tries, so its report did not wait."""
+    outage = relay.fault("rcpt", "450 4.7.1 Not today", when=to("user"))
+    full = relay.fault("rcpt", "450 4.2.2 Over quota", when=to(SENDER))
+    daemon = start(max_tries=2, retry_delay="100ms", poll_interval="100ms")
+    daemon.send(to="user1@example.org")
+    daemon.wait_for_event("failed", to="user1@example.org")
+    daemon.wait_for_event("failed", to=SENDER)
+    for recipient in ("user2@example.org", "user3@example.org"):
+        daemon.send(to=recipient)
+    daemon.wait_for_event("stranded", to="user1@example.org")
+    outage.clear()
+    full.clear()
+    daemon.wait_until_empty()
+    assert sorted(relay.recipients) == [f"user{number}@example.org" for number in (1, 2, 3)]
 
 
 def test_mail_that_an_outage_failed_is_not_reported_when_it_is_revived(start, relay):
@@ -132,15 +191,15 @@ def test_mail_that_an_outage_failed_is_not_reported_when_it_is_revived(start, re
     assert len(daemon.rows()) == 1
     relay.start()
     daemon.wait_for_event("sent", id=row_id)
-    assert reports(daemon, relay) == []
+    assert reports(daemon, relay, 0) == []
 
 
-def test_mail_that_an_outage_failed_is_reported_at_its_purge(start, relay):
+def test_mail_that_an_outage_failed_is_reported_at_its_purge(start, relay, clock):
     relay.stop()
-    daemon = start(max_tries=1, poll_interval="100ms")
+    daemon = start(max_tries=1, keep_failed="7d", poll_interval="100ms")
     daemon.send(to=["a@example.org", "b@example.org"])
     daemon.wait_for_event("failed", count=2)
-    daemon.sql("update email_queue set last_try_time = datetime('now', '-8 days')")
+    clock.advance(8 * DAY)
     daemon.wait_for_event("expired", count=2)
     relay.start()
     daemon.wait_for_event("sent")
@@ -161,7 +220,7 @@ def test_mail_that_an_outage_failed_is_reported_at_its_purge(start, relay):
 def test_null_sender_mail_is_never_reported(start, relay, queue, relay_settings):
     daemon = start(relay.settings(**relay_settings), **queue)
     daemon.send(sender="", to=BAD)
-    assert reports(daemon, relay) == []
+    assert reports(daemon, relay, 0) == []
     assert len(daemon.rows()) == 1
 
 
@@ -170,7 +229,8 @@ def test_a_report_that_fails_is_not_reported(start, relay, bounce_to):
     settings = relay.settings(rewrite_from="noreply@example.com")
     daemon = start(settings, bounce_to=bounce_to, default_from="server@example.com")
     daemon.send(sender="bad-sender@example.com", to=BAD)
-    assert reports(daemon, relay) == []
+    daemon.wait_for_event("failed", count=2)
+    assert reports(daemon, relay, 0) == []
     assert len(daemon.rows()) == 2
 
 
@@ -198,7 +258,7 @@ def test_the_operator_hears_of_mail_that_no_relay_serves(start, relay):
 def test_a_report_has_the_null_sender_even_after_one_had_a_bad_recipient(start, relay):
     daemon = start()
     daemon.send(sender="bad-sender@example.com", to=BAD)
-    assert reports(daemon, relay) == []
+    daemon.wait_for_event("failed", count=2)
     daemon.send(to=BAD)
     assert [report.sender for report in reports(daemon, relay)] == [""]
 
@@ -218,10 +278,21 @@ def test_a_report_about_international_mail_needs_no_extension(start, relay):
     assert report.data.isascii()
 
 
-def test_a_reply_of_many_lines_cannot_break_the_report(start, relay):
+def test_a_reply_of_many_lines_cannot_break_the_report(start, relay, clock):
     lines = [f"550-5.7.1 {'word ' * 90}"] * 4 + ["550-", "550-Action: delivered", "550 5.7.1 Zurückgewiesen"]
     relay.fault("rcpt", "\n".join(lines), when=lambda session: session.recipient == "refused@example.org")
     daemon = start()
-    daemon.send(to="refused@example.org")
+    refused(daemon, to="refused@example.org")
+    clock.advance(MINUTE)
     (report,) = reports(daemon, relay)
     assert [(fields["Action"], fields["Status"]) for fields in recipient_fields(report)] == [("failed", "5.7.1")]
+
+
+def test_a_report_names_a_non_ascii_recipient_as_rfc_6533_says(start, relay):
+    relay.extensions = ()
+    daemon = start()
+    daemon.insert(to_address="bad+jürgen=用户@example.org")
+    (report,) = reports(daemon, relay)
+    kind, _, address = recipient_fields(report)[0]["Final-Recipient"].partition(";")
+    assert (kind, address.strip()) == ("utf-8", r"bad\x{2B}j\x{FC}rgen\x{3D}\x{7528}\x{6237}@example.org")
+    assert report.data.isascii()

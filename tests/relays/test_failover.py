@@ -62,7 +62,7 @@ def test_mail_fails_over_and_comes_back(start, first):
         ("mail", "530 5.7.0 Authentication required"),
     ],
 )
-def test_each_kind_of_outage_fails_over_without_spending_a_try(start, first, stage, action):
+def test_each_kind_of_outage_and_a_demand_to_log_in_fails_over_without_spending_a_try(start, first, stage, action):
     first.fault(stage, action)
     daemon = start(max_tries=1)
     assert relay_of_new_mail(daemon) == "second"
@@ -86,7 +86,7 @@ def test_with_every_relay_down_the_first_to_return_takes_the_mail(start, first, 
     assert daemon.wait_for_event("sent")["relay"] == "second"
 
 
-def test_a_paused_relay_does_not_delay_mail_that_the_next_can_take(start, first, second):
+def test_a_spent_quota_does_not_delay_mail_that_the_next_can_take(start, first, second):
     first.fault("data", "550 5.4.5 Daily user sending limit exceeded.")
     daemon = start()
     assert [relay_of_new_mail(daemon) for _ in range(3)] == ["second"] * 3
@@ -94,7 +94,7 @@ def test_a_paused_relay_does_not_delay_mail_that_the_next_can_take(start, first,
 
 
 def test_a_relay_stops_counting_as_paused_once_its_mail_has_gone_elsewhere(start, first):
-    first.fault("data", "421 4.7.0 Not now", times=1)
+    first.fault("auth", "550 5.4.5 Daily user sending limit exceeded.", times=1)
     daemon = start()
     assert relay_of_new_mail(daemon) == "second"
     daemon.wait_for_event("relay_paused", relay="first")

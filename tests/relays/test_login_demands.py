@@ -1,65 +1,42 @@
-"""A reply that talks of logging in may be about the relay, or about one mail."""
+"""A demand to log in spends no try, and is about the mail that drew it until a run shows otherwise."""
 
 import pytest
+from scenes import ONE_TRY, addresses, delivered, insert_many, refused, to
 
 BAD, GOOD = "bad@example.org", "good@example.org"
-DEMAND = "550 5.7.1 authentication required"
-GMAIL_DEMAND = "550-5.7.26 This mail has been blocked.\n550 5.7.26 All senders must authenticate with SPF or DKIM."
+DEMANDS = ["550 5.7.1 authentication required", "530 5.7.0 Authentication required"]
+GMAIL_BLOCK = "550-5.7.26 This mail has been blocked.\n550 5.7.26 All senders must authenticate with SPF or DKIM."
 
 
-def refuse_bad(relay, stage="rcpt", reply=DEMAND):
-    return relay.fault(stage, reply, when=lambda session: session.recipient == BAD)
+@pytest.mark.parametrize("reply", DEMANDS)
+@pytest.mark.parametrize("users", [None, {"app": "password"}], ids=["no login", "after a login"])
+def test_a_demand_holds_back_only_its_recipient(make_daemon, make_relay, users, reply):
+    relay = make_relay(tls="starttls", users=users)
+    fault = relay.fault("rcpt", reply, when=to(BAD))
+    daemon = make_daemon(relay, ONE_TRY)
+    bad = refused(daemon, to=[BAD, GOOD])
+    delivered(daemon, to="next@example.org")
+    daemon.wait_for(lambda: daemon.states() == {BAD: "queued"})
+    assert reply in daemon.rows()[0]["error"]
+    fault.clear()
+    daemon.wait_for_event("sent", id=bad)
+    assert sorted(relay.recipients) == [BAD, GOOD, "next@example.org"]
+    assert daemon.events("relay_down") == []
 
 
-def assert_only_bad_fails(daemon, fault):
-    daemon.wait_for(lambda: daemon.states() == {BAD: "failed"})
-    assert fault.action.split()[-1] in daemon.rows()[0]["error"]
-    daemon.wait_for_event("sent", id=daemon.send(to="next@example.org"))
-    assert (fault.hits, daemon.events("relay_down"), daemon.events("deferred")) == (1, [], [])
+def test_a_demand_for_spf_or_dkim_is_no_demand_to_log_in(daemon, relay):
+    relay.fault("dot", GMAIL_BLOCK, when=to(BAD))
+    refused(daemon, to=BAD)
+    assert daemon.states() == {BAD: "failed"}
 
 
-@pytest.mark.parametrize("recipients", [[BAD], [BAD, GOOD]], ids=["alone", "before another"])
-def test_after_a_login_a_demand_fails_only_its_recipient(make_daemon, make_relay, recipients):
+def test_a_relay_that_demands_a_login_for_all_mail_gets_it_once_one_is_set(make_daemon, make_relay):
     relay = make_relay(tls="starttls", users={"app": "password"})
-    fault = refuse_bad(relay)
-    daemon = make_daemon(relay)
-    daemon.send(to=recipients)
-    assert_only_bad_fails(daemon, fault)
-    assert relay.recipients == [*recipients[1:], "next@example.org"]
-
-
-@pytest.mark.parametrize("earlier_mail", [False, True], ids=["in the same mail", "in an earlier mail"])
-def test_after_the_relay_has_taken_a_recipient_a_demand_fails_only_its_own(daemon, relay, earlier_mail):
-    fault = refuse_bad(relay)
-    if earlier_mail:
-        daemon.wait_for_event("sent", id=daemon.send(to=GOOD))
-    daemon.send(to=[BAD] if earlier_mail else [GOOD, BAD])
-    assert_only_bad_fails(daemon, fault)
-    assert relay.recipients == [GOOD, "next@example.org"]
-
-
-@pytest.mark.parametrize("reply", [DEMAND, GMAIL_DEMAND], ids=["plain", "gmail"])
-def test_a_demand_at_the_dot_fails_the_mail(daemon, relay, reply):
-    fault = refuse_bad(relay, "dot", reply)
-    daemon.send(to=BAD)
-    assert_only_bad_fails(daemon, fault)
-
-
-def test_a_demand_for_the_very_first_mail_is_an_outage_that_a_good_mail_ends(daemon, relay):
-    refuse_bad(relay)
-    daemon.wait_for_event("deferred", id=daemon.send(to=BAD))
-    assert DEMAND in daemon.wait_for_event("relay_down")["error"]
-    daemon.wait_for_event("sent", id=daemon.send(to=GOOD))
-    daemon.wait_for(lambda: daemon.states() == {BAD: "failed"})
-    assert relay.recipients == [GOOD]
-    assert daemon.metric("relay_up", relay=f"127.0.0.1:{relay.port}") == 1
-
-
-def test_a_mail_that_alone_draws_530_does_not_starve_the_others(make_daemon, relay):
-    refuse_bad(relay, reply="530 5.7.0 Authentication required")
-    daemon = make_daemon(relay.settings(connections=1))
-    daemon.wait_for_event("deferred", id=daemon.send(to=BAD))
-    for _ in range(3):
-        daemon.send(to=GOOD)
-    daemon.wait_for_event("sent", count=3)
-    assert relay.recipients == [GOOD] * 3
+    daemon = make_daemon(relay.settings(username=None, password=None), ONE_TRY)
+    insert_many(daemon, addresses(20))
+    assert "530" in daemon.wait_for_event("relay_refusing")["error"]
+    daemon.configure(relay=relay)
+    daemon.restart()
+    daemon.wait_until_empty()
+    assert sorted(relay.recipients) == addresses(20)
+    assert daemon.events("failed") == []

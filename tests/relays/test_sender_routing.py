@@ -58,7 +58,7 @@ def test_two_accounts_on_one_host_never_share_a_connection(make_daemon, make_rel
 @pytest.mark.parametrize(
     ("stage", "action"),
     [("greeting", "554 5.3.2 No service"), ("greeting", STALL), ("data", "550 5.4.5 Daily limit exceeded")],
-    ids=["down", "silent", "paused"],
+    ids=["down", "silent", "refusing"],
 )
 def test_named_mail_waits_for_its_own_relay_and_delays_no_other(make_daemon, make_relay, stage, action):
     own, rest = make_relay(), make_relay()

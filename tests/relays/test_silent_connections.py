@@ -25,7 +25,7 @@ def test_a_slow_down_ends_although_a_connection_is_silent(start, relay):
     daemon = start()
     relay.fault("data", "421 4.3.2 Busy", times=1)
     daemon.wait_for_event("sent", id=daemon.send())
-    assert daemon.events("relay_paused")
+    assert daemon.events("throttled")
     assert daemon.states()["slow@example.org"] == "sending"
 
 
