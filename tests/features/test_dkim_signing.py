@@ -87,12 +87,28 @@ def test_repaired_mail_verifies_in_both_forms(signing, signing_7bit, keys, name)
 
 
 @pytest.mark.parametrize(
+    "fields",
+    [
+        b"".join(b"Cc: user%d@example.org\r\n" % number for number in range(200)),
+        b"List-a;b=c: A legal name, which cannot stand in a tag\r\n",
+        b"List-" + b"x" * 990 + b":\r\n",
+        "Subject: à\u00a0\u2003Å \r\n".encode(),
+    ],
+    ids=["many fields", "semicolon in a name", "longest name", "UTF-8 with bytes that are Latin-1 spaces"],
+)
+def test_an_unusual_header_verifies(signing, keys, fields):
+    signing.daemon.send(fields + PLAIN, to=(recipient := signing.new_recipient()), options=["SMTPUTF8"])
+    keys.assert_signed(signing.mail_for(recipient))
+
+
+@pytest.mark.parametrize(
     ("author", "domain"),
     [
         ("shop@example.net", "example.net"),
         ("Shop <shop@EXAMPLE.Net>", "example.net"),
         ('"app@example.com" <shop@example.net>', "example.net"),
         ("Shop\r\n <shop@example.net> (app@example.com)", "example.net"),
+        ("shop@example.net, orders@example.net", "example.net"),
         ("root", "example.com"),
         ("shop@example.org", None),
         ("shop@news.example.com", None),

@@ -2,13 +2,17 @@
 
 import re
 import shlex
+import subprocess
 import tomllib
 from pathlib import Path
 
 import pytest
 from features.sign_in import deliver
 from harness.daemon import ROOT
+from harness.programs import need
 from harness.tokens import Provider, TokenEndpoint
+
+import mailqueued
 
 PAGE = (ROOT / "docs/providers.md").read_text()
 SECRET = "the-client-secret"
@@ -63,3 +67,14 @@ def test_the_redirect_address_to_register_with_microsoft_is_the_one_that_is_used
     (address,) = re.findall(r"the redirect URI `(\S+)`", PAGE)
     command = authorize(make_daemon(account(), start=False))
     assert re.fullmatch(rf"{address}:\d+/", command.sign_in().partition("?")[0])  # Microsoft ignores the port.
+
+
+def test_the_configs_that_0_1_0_documented_still_load(tmp_path):
+    need("git")
+    page = subprocess.check_output(["git", "show", "39a10e4:docs/providers.md"], cwd=ROOT, text=True)
+    configs = re.findall(r"(?ms)^```toml\n(.*?)^```", page)
+    assert len(configs) == 6
+    for config in configs:
+        (tmp_path / "old.toml").write_text(config)
+        (relay,) = mailqueued.load_settings(tmp_path / "old.toml", {}).relay  # Connects to nothing.
+        assert relay.host == tomllib.loads(config)["relay"][0]["host"]

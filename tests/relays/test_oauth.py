@@ -1,4 +1,4 @@
-"""XOAUTH2 with tokens that the daemon fetches and renews."""
+"""XOAUTH2 with tokens that the daemon fetches and renews. tests/features has sign-in and rotated tokens."""
 
 import time
 
@@ -51,6 +51,13 @@ def test_the_client_credentials_grant_logs_in(start, relay, endpoint):
     }
 
 
+def test_the_client_credentials_grant_needs_no_folder_for_tokens(start, tmp_path):
+    daemon = start(token_dir=tmp_path / "tokens")
+    deliver(daemon)
+    daemon.run("check")
+    assert not (tmp_path / "tokens").exists()
+
+
 def test_the_refresh_token_grant_logs_in(start, endpoint):
     deliver(start(refresh_token="1//a+b&c=d"))
     assert endpoint.requests[0].form == {
@@ -66,14 +73,15 @@ def test_a_public_client_sends_no_secret(start, endpoint):
     assert set(endpoint.requests[0].form) == {"grant_type", "client_id", "refresh_token"}
 
 
-def test_a_refresh_token_that_the_provider_replaces_is_used_next_time(start, relay, endpoint):
+def test_a_refresh_token_that_the_provider_replaces_is_used_from_then_on(start, relay, endpoint):
     endpoint.extra = {"refresh_token": "second"}
     daemon = start(refresh_token="first")
     deliver(daemon)
     endpoint.valid.clear()
     relay.drop_connections()
     deliver(daemon)
-    assert [request.form["refresh_token"] for request in endpoint.requests] == ["first", "second"]
+    deliver(daemon.restart())
+    assert [request.form["refresh_token"] for request in endpoint.requests] == ["first", "second", "second"]
 
 
 def test_secret_files_are_read_at_each_fetch(start, relay, endpoint, tmp_path):
@@ -220,12 +228,13 @@ def test_an_untrusted_https_endpoint_gets_no_secret(make_daemon, make_relay, mak
     assert endpoint.requests == []
 
 
-def test_plain_http_is_for_loopback_only(make_daemon, relay, endpoint):
-    oauth = endpoint.settings(token_url="http://login.invalid/token")
+@pytest.mark.parametrize("key", ["token_url", "auth_url"])
+def test_plain_http_is_for_loopback_only(make_daemon, relay, endpoint, key):
+    oauth = endpoint.settings(**{key: "http://login.invalid/oauth"})
     daemon = make_daemon(relay.settings(username=MAILBOX, oauth=oauth), start=False)
     done = daemon.run("status", check=False)  # loads the config, and connects to nothing
     assert done.returncode != 0
-    assert "token_url" in done.stderr
+    assert key in done.stderr
     assert "https" in done.stderr.lower()
 
 
