@@ -172,6 +172,7 @@ import unicodedata
 import urllib.error
 import urllib.parse
 import urllib.request
+import weakref
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -381,7 +382,7 @@ class BadMail(Exception):
 
     def __init__(self, message: str, reason: Refusal = Refusal.CONTENT, status: str = "554 5.6.0") -> None:
         super().__init__(message)
-        self.reason, self.status = reason, status
+        self.reason, self.reply = reason, f"{status} {printable(message)[:400]}"
 
 
 class StoreError(Exception):
@@ -2399,18 +2400,19 @@ class Note(_Model):
         without_rowid = True
 
 
-def _index(name: str, columns: str, where: str | None = None) -> None:
-    fields = [getattr(Row, column) for column in columns.split()]
-    Row.add_index(*fields, name=f"email_queue_{name}", where=SQL(where) if where else None)
-
-
-_index("order", "state flight lane sender turn created send_after")
-_index("flow", "lane from_address subject attempts turn", "state = 'queued' AND flight = 0")
-_index("unplaced", "state flight lane", "state = 'queued' AND flight = 0 AND lane IS NULL")
-_index("mail", "mail_id", "mail_id IS NOT NULL")
-_index("due", "state due last_try_time", "due IS NOT NULL")
-_index("outage", "lane state created", "outage = 1")
-_index("report", "report_due", "report_due IS NOT NULL")
+_INDEXES = {
+    "order": ("state flight lane sender turn created send_after", None),
+    "flow": ("lane from_address subject attempts turn", "state = 'queued' AND flight = 0"),
+    "unplaced": ("state flight lane", "state = 'queued' AND flight = 0 AND lane IS NULL"),
+    "mail": ("mail_id", "mail_id IS NOT NULL"),
+    "due": ("state due last_try_time", "due IS NOT NULL"),
+    "outage": ("lane state created", "outage = 1"),
+    "report": ("report_due", "report_due IS NOT NULL"),
+}
+for _name, (_columns, _where) in _INDEXES.items():
+    Row.add_index(
+        *(getattr(Row, each) for each in _columns.split()), name=f"email_queue_{_name}", where=_where and SQL(_where)
+    )
 _MODELS = [Row, History, LongText, StoredMail, Piece, Kept, Seen, Repeat, Offer, Note]
 
 
@@ -2634,7 +2636,7 @@ class Database:
     """One connection to a queue's file, for one thread at a time. Only the holder of the lock may create it."""
 
     def __init__(self, path: Path, *, has_lock: bool = False, patience: float = 30) -> None:
-        self.path = path
+        self.path, self._suffixes = path, ("", "-wal", "-shm", *["-lock"] * has_lock)
         self._peewee = APSWDatabase(str(path), thread_safe=False, timeout=30, flags=apsw.SQLITE_OPEN_READWRITE)
         try:
             if has_lock:
@@ -2650,7 +2652,7 @@ class Database:
             self._set_up(has_lock)
             self._all("PRAGMA user_version")  # The first read in WAL mode opens the side files.
         except FileNotFoundError:
-            hint = "`mailqueued serve` creates it, and --config names another"
+            hint = "`mailqueued serve` creates it, --config names another, and a change of queue.path needs a restart"
             raise UserError(f"there is no database at {path}; {hint}") from None
         except (OSError, apsw.Error, peewee.PeeweeException, StoreError, UserError) as error:
             self.close()
@@ -2700,14 +2702,7 @@ class Database:
         self._all("PRAGMA writable_schema = ON")  # Also lets ALTER pass over a user's view that no longer works.
         ours = "id state retry_count last_try_time created error mail_id reset_time flight fenced crashes outage resent"
         new = [field for field in Row._meta.sorted_fields if field.name not in (*ours.split(), *_CONTENT_COLUMNS)]
-        for name in self._values("SELECT lower(name) FROM pragma_table_xinfo('email_queue')"):
-            if name != "turn" and name in (field.name for field in new):
-                self._all(f"ALTER TABLE email_queue RENAME COLUMN {name} TO own_{name}")
-                log("renamed", column=name, to=f"own_{name}")
-        for name in self._values("SELECT lower(name) FROM sqlite_master WHERE type = 'table'"):
-            if name in ("email_history", "email_kept", "email_offer"):
-                self._all(f"ALTER TABLE {name} RENAME TO own_{name}")
-                log("renamed", table=name, to=f"own_{name}")
+        self._make_way_for({field.name for field in new} - {"turn"})
         self._all("ALTER TABLE email_queue RENAME route TO lane; ALTER TABLE email_queue RENAME turn TO inserted")
         for field in (StoredMail.mailboxes, *(field for field in new if field.name not in ("lane", "inserted"))):
             definition = _sql(field.ddl(_DIALECT.get_sql_context()))
@@ -2723,6 +2718,26 @@ class Database:
             PRAGMA schema_version = {self._value("PRAGMA schema_version") + 1};
             PRAGMA writable_schema = RESET""")
         self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
+
+    def _make_way_for(self, new_columns: set[str]) -> None:
+        columns = self._values("SELECT lower(name) FROM pragma_table_xinfo('email_queue')")
+        others = self._all("SELECT lower(name), type FROM sqlite_master")
+        taken = {*columns, *(name for name, _ in others)}
+        needed = {"email_history", "email_kept", "email_offer", "history_time", "kept_time"}
+        needed |= {f"email_queue_{name}" for name in (*_TRIGGERS, *_INDEXES)}
+        clashes = [(name, "column") for name in columns if name in new_columns]
+        for name, kind in clashes + [each for each in others if each[0] in needed]:
+            free = next(each for n in itertools.count(1) if (each := "own_" * n + name) not in taken)
+            if kind == "column":
+                self._all(f"ALTER TABLE email_queue RENAME COLUMN {name} TO {free}")
+            elif kind == "table":
+                self._all(f"ALTER TABLE {name} RENAME TO {free}")
+            else:
+                sql = self._value(
+                    "SELECT sql FROM sqlite_master WHERE lower(name) = :name AND type = :kind", name=name, kind=kind
+                )
+                self._all(f"DROP {kind} {name}; {re.sub(name, free, sql, count=1, flags=re.IGNORECASE)}")
+            log("renamed", **{kind: name}, to=free)
 
     def close(self) -> None:
         self._peewee.close()
@@ -2790,7 +2805,7 @@ class Database:
             return None
 
     def _identify(self) -> list[int | None]:
-        return [file and file.st_ino for file in map(self._stat, ("", "-wal", "-shm"))]
+        return [file and file.st_ino for file in map(self._stat, self._suffixes)]
 
     def is_in_place(self) -> bool:
         return self._identify() == self._files
@@ -2917,6 +2932,11 @@ class Unplaced(NamedTuple):
 
 def _digest(*texts: str) -> bytes:
     return hashlib.sha256("\0".join(texts).encode()).digest()[:12]
+
+
+def _require_effect(had_effect: bool) -> None:
+    if not had_effect:
+        raise StoreError("a trigger on email_queue has skipped one of the daemon's writes")
 
 
 def _is(column: Any, value: Any) -> Any:
@@ -3073,6 +3093,7 @@ class Store(Transactions):
                 self._all(self._KEEP, id=row.mail_id, time=NEVER)
             with self._touching_mail_of(row.id):
                 self._by_id(self._DELETE, [row.id])
+            _require_effect(self._changed == 1)
         self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply, relay=None, delivered_to=None)
 
     @contextlib.contextmanager
@@ -3177,6 +3198,7 @@ class Store(Transactions):
         if (first := adopting) is None:
             self._all(self._ADD_ROW, **values, subject=mail.subject, created=sql_time(int(mail.accepted)))
             first = self._sqlite.last_insert_rowid()
+            _require_effect(self._sqlite.changes() == 1)
         else:
             self._by_id(self._ADOPT_ROW, [first], **values)
             self._all(self._DROP_TEXT, id=first)
@@ -3184,7 +3206,9 @@ class Store(Transactions):
 
     def _add_siblings(self, id: int, pairs: Sequence[tuple[str, str | None]]) -> list[int]:
         """More rows like this one, for these recipients and mailboxes."""
-        return sorted(self._values(self._ADD_SIBLINGS, id=id, pairs=json.dumps(pairs))) if pairs else []
+        ids = sorted(self._values(self._ADD_SIBLINGS, id=id, pairs=json.dumps(pairs))) if pairs else []
+        _require_effect(len(ids) == len(pairs))
+        return ids
 
     def _add_mail(self, mail: Mail, recipients: Sequence[str]) -> int:
         self.last_mail_size, body = mail.size, memoryview(mail.body)
@@ -3495,13 +3519,11 @@ class Store(Transactions):
     def mark(self, ids: Sequence[int]) -> None:
         """Take rows in flight, so that a crash can be laid at their door."""
         self._by_id(self._MARK, ids)
-        if self._changed != len(ids):
-            raise StoreError("a trigger on email_queue keeps the daemon from changing a row")
+        _require_effect(self._changed == len(ids))
 
     _PIECE = _sql(Piece.select(Piece.data).where((Piece.mail_id == _p("mail_id")) & (Piece.start == _p("start"))))
-    _FENCE = _sql(
-        Row.update(fenced=1).where(_among_ids(Row.id) & (_unindexed(Row.state) == State.SENDING) & ~_IS_PAUSED)
-    )
+    _MAY_GO = _among_ids(Row.id) & (_unindexed(Row.state) == State.SENDING) & ~_IS_PAUSED
+    _FENCE, _UNFENCED = _sql(Row.update(fenced=1).where(_MAY_GO)), _sql(Row.select(Row.id).where(_MAY_GO & ~Row.fenced))
     _KEEP = _sql(Kept.insert(**_ps("id", "time")).on_conflict_replace())
     _FORGET = _sql(Seen.delete().where(_among_ids(Seen.id)))
 
@@ -3514,12 +3536,15 @@ class Store(Transactions):
     def fence(self, ids: Sequence[int]) -> bool:
         """Record that the dot is about to be written. False after a `hold`, `delete` or `pause` in flight."""
         self._by_id(self._FENCE, ids)
-        return self._changed == len(ids)
+        if not (is_fenced := self._changed == len(ids)):
+            _require_effect(not self._by_id(self._UNFENCED, ids))
+        return is_fenced
 
     def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
         if self.queue.keep_sent or job.size > PIECE:
             self._all(self._KEEP, id=job.mail_id, time=now)
         self._by_id(self._DELETE_SENT, ids)
+        _require_effect(self._changed == len(ids) or not any(row.state == State.SENDING for row in self.entries(ids)))
         reply = job.outcomes[ids[0]].text  # One dot has one reply.
         self._by_id(self._CONCLUDE, ids, outcome="sent", relay=relay, reply=reply, delivered_to=job.inbox)
 
@@ -3735,12 +3760,14 @@ class Disk:
 
     def __init__(self, database: Path) -> None:
         self.folder, self._reserve = database.parent, Path(f"{database}-reserve")
+        self._handle = os.open(self.folder, os.O_RDONLY)  # It still answers if the folder is removed.
+        weakref.finalize(self, os.close, self._handle)
         self._spare, self._measured = 0, 0.0
 
     def spare(self) -> int:
         """The free bytes beyond the margin that sending needs."""
         if (now := time.monotonic()) - self._measured > 0.005:  # Little can be written in that time.
-            disk = os.statvfs(self.folder)
+            disk = os.statvfs(self._handle)
             margin = min(64 * 2**20, disk.f_blocks * disk.f_frsize // 3)
             self._spare, self._measured = disk.f_bavail * disk.f_frsize - margin, now
         return self._spare
@@ -3751,12 +3778,12 @@ class Disk:
 
     def shortfall(self, max_size: int) -> int:
         """The bytes to be freed so that no mail need be refused soon."""
-        disk = os.statvfs(self.folder)
+        disk = os.statvfs(self._handle)
         return max(min(3 * max_size, disk.f_blocks * disk.f_frsize // 10) - self.spare(), 0)
 
     def keep_reserve(self) -> None:
         """Set some space aside, to go on sending with if something else fills the disk."""
-        disk = os.statvfs(self.folder)
+        disk = os.statvfs(self._handle)
         size = min(4 * 2**20, disk.f_blocks * disk.f_frsize // 16)
         if not self._reserve.exists() and self.has_room(size):
             with contextlib.suppress(OSError), self._reserve.open("wb") as file:
@@ -6008,10 +6035,11 @@ class Session(aiosmtpd.smtp.SMTP):
             Refusal, tuple[str, int]
         ] = {}  # This transaction's first reply, and count, for each reason.
         self._upload: tuple[Upload, asyncio.Future[None]] | None = None  # From the 354 to the end of the data.
+        self._reads_on = False  # The command in hand reads the next input itself.
         self._is_storing = False  # From there to the reply.
         self._heard = time.monotonic()
         super().__init__(
-            None,
+            _NoHooks(),
             hostname=ingress.hostname,
             ident="ESMTP mailqueued",
             enable_SMTPUTF8=True,
@@ -6020,6 +6048,10 @@ class Session(aiosmtpd.smtp.SMTP):
             loop=asyncio.get_running_loop(),
         )
         self._smtp_methods.update(dict.fromkeys(_HTTP_WORDS, self._refuse_http))
+
+    def __dir__(self) -> list[str]:
+        """aiosmtpd inspects all of these for each client. It needs only the commands and the mechanisms."""
+        return _SESSION_METHODS
 
     # The connection
 
@@ -6046,7 +6078,8 @@ class Session(aiosmtpd.smtp.SMTP):
 
     def data_received(self, data: bytes) -> None:
         if not self._upload:
-            super().data_received(data)
+            if not self._answer_at_once(data):
+                super().data_received(data)
             return
         (upload, ended), self._heard = self._upload, time.monotonic()
         if (rest := upload.feed(data)) is not None:
@@ -6054,6 +6087,16 @@ class Session(aiosmtpd.smtp.SMTP):
             super().data_received(rest)
             if not ended.done():
                 ended.set_result(None)
+
+    def _answer_at_once(self, line: bytes) -> bool:
+        """A lone MAIL or RCPT, while aiosmtpd waits for a command. Waking its loop for each costs MEASURE."""
+        is_lone = line.find(b"\n") == len(line) - 1 < MAX_COMMAND and line.startswith((b"MAIL ", b"RCPT "))
+        is_between_commands = cast(Any, self._reader)._waiter and not (self._reads_on or self._unread)
+        if not (is_lone and is_between_commands) or self._link.get_write_buffer_size():
+            return False
+        command, self._heard = self._rcpt if line.startswith(b"R") else self._mail, time.monotonic()
+        self._say(command(line[5:].strip().decode(errors="surrogateescape")))
+        return True
 
     def eof_received(self) -> bool | None:
         """A script may write its whole dialogue and shut its end. That is carried out, unless the store is slow."""
@@ -6112,8 +6155,11 @@ class Session(aiosmtpd.smtp.SMTP):
     # Refusals
 
     async def handle_exception(self, error: Exception) -> str:
+        return self._reply_to(error)
+
+    def _reply_to(self, error: Exception) -> str:
         if isinstance(error, BadMail):
-            return self._refusal(error.reason, f"{error.status} {error}")
+            return self._refusal(error.reason, error.reply)
         if isinstance(error, DiskFull):
             return self._refusal(Refusal.DISK, "452 4.3.1 Not enough disk space; try again later")
         if isinstance(error, StoreError):
@@ -6204,11 +6250,14 @@ class Session(aiosmtpd.smtp.SMTP):
     async def challenge_auth(
         self, challenge: str | bytes, encode_to_b64: bool = True, log_client_response: bool = False
     ) -> Any:
+        self._reads_on = True
         try:
             return await super().challenge_auth(challenge, encode_to_b64)
         except ValueError:  # From an overlong line.
             await self._reply("501 5.5.2 The response is too long")
             return aiosmtpd.smtp.MISSING
+        finally:
+            self._reads_on = False
 
     def _check_login(self, _: object, __: object, ___: object, ____: str, login: Any) -> aiosmtpd.smtp.AuthResult:
         name = login.login.decode(errors="replace")
@@ -6223,17 +6272,25 @@ class Session(aiosmtpd.smtp.SMTP):
     # A mail
 
     async def smtp_MAIL(self, arg: str | None) -> None:
-        ingress = self._ingress
-        if not (self._trusted or self._user):
-            if ingress.settings.user:
-                raise BadMail("Authentication required", Refusal.ACCESS, "530 5.7.0")
-            raise BadMail("This client is not in ingress.allow_networks", Refusal.ACCESS, "554 5.7.1")
-        if self.envelope.mail_from is not None:
-            return await self._reply("503 5.5.1 MAIL was already given")
-        sender, parameters = parse_path("FROM", arg or "")
-        self._check_size(int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0)
+        await self._reply(self._mail(arg or ""))
+
+    async def smtp_RCPT(self, arg: str | None) -> None:
+        await self._reply(self._rcpt(arg or ""))
+
+    def _mail(self, argument: str) -> str:
+        try:
+            if not (self._trusted or self._user):
+                if self._ingress.settings.user:
+                    raise BadMail("Authentication required", Refusal.ACCESS, "530 5.7.0")
+                raise BadMail("This client is not in ingress.allow_networks", Refusal.ACCESS, "554 5.7.1")
+            if self.envelope.mail_from is not None:
+                return "503 5.5.1 MAIL was already given"
+            sender, parameters = parse_path("FROM", argument)
+            self._check_size(int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0)
+        except Exception as error:
+            return self._reply_to(error)
         self.envelope.mail_from, self.envelope.smtp_utf8 = sender, "SMTPUTF8" in parameters
-        await self._reply("250 2.1.0 Ok")
+        return "250 2.1.0 Ok"
 
     def _check_size(self, size: int) -> None:
         if size > self._ingress.max_size:
@@ -6241,18 +6298,18 @@ class Session(aiosmtpd.smtp.SMTP):
         if not self._ingress.disk.has_room(size):
             raise DiskFull
 
-    async def smtp_RCPT(self, arg: str | None) -> None:
+    def _rcpt(self, argument: str) -> str:
         if self.envelope.mail_from is None:
-            return await self._reply("503 5.5.1 MAIL comes first")
+            return "503 5.5.1 MAIL comes first"
         try:
             if len(self.envelope.rcpt_tos) >= self._ingress.settings.max_recipients:
                 raise BadMail("Too many recipients", Refusal.RECIPIENTS, "452 4.5.3")
-            self.envelope.rcpt_tos.append(parse_path("TO", arg or "")[0])
+            self.envelope.rcpt_tos.append(parse_path("TO", argument)[0])
         except BadMail as error:
-            first, count = self._refused.get(error.reason, (f"{error.status} {error}", 0))
+            first, count = self._refused.get(error.reason, (error.reply, 0))
             self._refused[error.reason] = first, count + 1
-            return await self.push(f"{error.status} {error}")
-        await self._reply("250 2.1.5 Ok")
+            return error.reply
+        return "250 2.1.5 Ok"
 
     async def smtp_DATA(self, arg: str | None) -> None:
         if not (envelope := self.envelope).rcpt_tos:
@@ -6272,7 +6329,7 @@ class Session(aiosmtpd.smtp.SMTP):
         try:
             await self._store(0 if upload.problem else upload.size, submission, envelope.smtp_utf8)
         except Exception as error:
-            await self.push(await self.handle_exception(error))
+            self._say(self._reply_to(error))
         self.envelope = self._create_envelope()
         if self._ingress.is_stopping:
             self.leave_unless_storing()
@@ -6280,6 +6337,7 @@ class Session(aiosmtpd.smtp.SMTP):
 
     async def smtp_XSENDMAIL(self, arg: str | None) -> None:
         """See `SendmailCall.hand_over`. After any refusal the caller submits by SMTP, and that refusal is logged."""
+        self._reads_on = True
         try:
             if self._host or self.envelope.mail_from is not None:
                 raise ValueError
@@ -6312,6 +6370,14 @@ class Session(aiosmtpd.smtp.SMTP):
         finally:
             self._is_storing, self._heard = False, time.monotonic()
         self._say(f"250 2.0.0 Ok: queued as {id}")
+
+
+_SESSION_METHODS = [name for name in dir(Session) if name.startswith(("smtp_", "auth_"))]
+
+
+class _NoHooks:
+    def __dir__(self) -> list[str]:
+        return []
 
 
 def _peer_uid(sock: socket.socket) -> str:
@@ -6436,6 +6502,8 @@ def count_of(number: int, noun: str = "row") -> str:
 
 def _matches(column: Any, text: str, *, before: bool = True, after: bool = True) -> Any:
     """Without regard to case. LIKE knows the case of ASCII only, so other text is spelled out for GLOB."""
+    if "ss" in text.casefold():
+        column, text = fn.replace(column, "ß", "ss"), text.replace("ß", "ss")
     if text.isascii():
         pattern = "%" * before + re.sub(r"[%_\\]", r"\\\g<0>", text) + "%" * after
         return peewee.Function("like", [pattern, peewee.Cast(column, "TEXT"), "\\"])
@@ -6451,6 +6519,10 @@ def _names(column: Any, text: str) -> Any:
     is_domain = text.startswith("@")
     in_list = fn.search(("" if is_domain else r"(?<![^\s<,;])") + re.escape(text) + r"(?![^\s>,;])", _raw(column))
     return _matches(column, text) & (_matches(column, text, before=is_domain, after=False) | in_list)
+
+
+def _is_message_id(column: Any, text: str) -> Any:
+    return fn.trim(column, "<>") == text.strip("<>")
 
 
 def _condition(selection: Selection, columns: Mapping[str, Any]) -> Any:
@@ -6474,7 +6546,7 @@ def _condition(selection: Selection, columns: Mapping[str, Any]) -> Any:
         (_names, [sender], selection.sender),
         (_matches, [columns["subject"]], selection.subject),
         (_matches, [error], selection.error),
-        (_matches, [columns["message_id"]], selection.message_id),
+        (_is_message_id, [columns["message_id"]], selection.message_id),
         (_matches, [*recipients, sender, columns["subject"], columns["message_id"]], selection.anywhere),
     ]
     for match, places, text in searches:
@@ -6515,6 +6587,8 @@ class Views(Store):
         pausers = ["by an operator"] * bool(notes.get("paused")) + [
             f"by relay {each['name']}" for each in relays if each["state"] == "paused"
         ]
+        routes, names = self.router.settings.routes.values(), {each["name"] for each in down}
+        is_cut_off = bool(down) and (not routes or any(names >= {each.label for each in route} for route in routes))
         failed = self._value(self._FAILED_SINCE, time=sql_time(int(now - HOUR)))
         levels: dict[str, tuple[int, str]] = {
             "daemon_down": (2 * (not is_running), ""),
@@ -6523,7 +6597,7 @@ class Views(Store):
                 2 * (not Disk(self.path).has_room() or 0 <= now - notes.get("last disk refusal", 0) < 900),
                 "",
             ),
-            "relay_down": (2 * bool(down), ", ".join(each["name"] for each in down)),
+            "relay_down": (bool(down) + is_cut_off, ", ".join(each["name"] for each in down)),
             "relay_refusing": (
                 max((each["refusing"] for each in refusing), default=0),
                 ", ".join(each["name"] for each in refusing),
@@ -6701,9 +6775,13 @@ class Views(Store):
     def skip_ids(self) -> None:
         """For a backup that stands alone. Nobody knows how many ids were given out after it was made."""
         with self.transaction():
-            self._all("UPDATE sqlite_sequence SET seq = seq + :gap WHERE name LIKE 'email_%'", gap=10**9)
-            if not self._value(self._LAST_ID):
-                self._all("INSERT INTO sqlite_sequence VALUES ('email_queue', :gap)", gap=10**9)
+            for name in ("email_queue", "email_mail"):  # By the clock too, in case one backup is restored twice.
+                known = dict(self._all(self._SEQUENCES.format("main"))).get(name, 0)
+                self._set_sequence(name, max(known + 10**9, int(time.time() * 1000)))
+
+    def _set_sequence(self, name: str, last: int) -> None:
+        self._all("DELETE FROM main.sqlite_sequence WHERE name = :name", name=name)
+        self._all("INSERT INTO main.sqlite_sequence VALUES (:name, :last)", name=name, last=last)
 
     def take_missing(self, backup: Path) -> int:
         """Add the rows of a doubted backup that neither wait nor have finished here, and return their number."""
@@ -6722,9 +6800,7 @@ class Views(Store):
             self._copy_from_backup("email_piece", f"mail_id {needed}", id=None, mail_id=mail_gap)
             self._copy_from_backup("email_mail", f"id {needed}", id=mail_gap)
             for name, gap in (("email_queue", row_gap), ("email_mail", mail_gap)):
-                last = max(here.get(name, 0), there.get(name, 0) + gap)
-                self._all("DELETE FROM main.sqlite_sequence WHERE name = :name", name=name)
-                self._all("INSERT INTO main.sqlite_sequence VALUES (:name, :last)", name=name, last=last)
+                self._set_sequence(name, max(here.get(name, 0), there.get(name, 0) + gap))
         return added
 
     def _copy_from_backup(self, table: str, condition: str, **gaps: int | None) -> int:
@@ -6994,9 +7070,10 @@ class Notifier:
         while True:
             with contextlib.suppress(StoreError, UserError, OSError), self._views.lock:
                 found = {trouble.condition: trouble for trouble in self._views.survey(self._relays()).troubles}
+                notify = self._settings.notify
                 now = {name: found[name].severity if name in found else 0 for name in CONDITIONS}
                 for name, level in now.items():
-                    if level == last.get(name, 0) != known.get(name, 0):
+                    if (notify.url or notify.url_file) and level == last.get(name, 0) != known.get(name, 0):
                         known[name] = level
                         self._unsent.append(self._notice(name, found.get(name)))
                 last, self._is_well = now, not found and all(each["state"] != Health.UNKNOWN for each in self._relays())
@@ -7229,7 +7306,9 @@ class Dkim:
     def make_key(self, file: Path, owner_like: Path) -> None:
         key, formats = self._rsa.generate_private_key(65537, 2048), self._formats
         text = key.private_bytes(formats.Encoding.PEM, formats.PrivateFormat.PKCS8, formats.NoEncryption())
-        file.parent.mkdir(parents=True, exist_ok=True)
+        if not file.parent.exists():
+            file.parent.mkdir()
+            file.parent.chmod(0o755)  # Whatever the umask, the service must get through it.
         write_private(file, text, owner_like)
 
     def dns_record(self, settings: DkimSettings) -> str:
@@ -7258,6 +7337,9 @@ def write_private(file: Path, data: bytes, owner_like: Path) -> None:
 # ======================================================================================================================
 
 
+_UNSTORED_TOKENS: dict[Path, dict[str, str]] = defaultdict(dict)  # By file, so that they outlast a reload.
+
+
 class Tokens:
     """One fetch serves all the connections to a relay.
 
@@ -7275,7 +7357,7 @@ class Tokens:
         self._token, self._renew_at = "", 0.0
         self._fetch: asyncio.Task[str] | None = None
         self._used: tuple[str, str] | None = None  # The client secret and refresh token, as last read or rotated.
-        self._unstored: dict[str, str] = {}
+        self._unstored = _UNSTORED_TOKENS[self._file]
 
     def _configured(self) -> str:
         oauth = self._oauth
@@ -7283,9 +7365,11 @@ class Tokens:
         return "" if is_optional else relay_secret(Step.TOKEN, oauth.refresh_token, oauth.refresh_token_file)
 
     def _check_folder(self) -> None:
-        found = self.folder.lstat()
-        owners = (os.geteuid(), self._owner_like.stat().st_uid if self._owner_like.exists() else 0)
-        if found.st_uid not in owners or found.st_mode & 0o022:
+        found, like = self.folder.lstat(), (self._owner_like if self._owner_like.exists() else Path("/")).stat()
+        is_shared_volume = (
+            found.st_uid == 0 and found.st_gid in (os.getegid(), like.st_gid) and like.st_uid == 0
+        )  # Kubernetes
+        if found.st_uid not in (os.geteuid(), like.st_uid) or found.st_mode & (0o002 if is_shared_volume else 0o022):
             raise PermissionError("it must be a folder that only the service's user can write")
 
     def _secrets(self) -> tuple[str, str]:
@@ -7320,11 +7404,12 @@ class Tokens:
         return f"a new refresh token cannot be kept in {self.folder}: {describe(error)}; {advice}"
 
     def _store(self, refresh_token: str) -> None:
-        self._unstored = {_digest(self._configured()).hex(): refresh_token}
+        self._unstored.clear()
+        self._unstored[_digest(self._configured()).hex()] = refresh_token
         try:
             self._check_folder()
             write_private(self._file, json.dumps(self._unstored).encode(), self.folder)
-            self._unstored = {}
+            self._unstored.clear()
         except OSError as error:
             if self._must_store:
                 raise outage(Step.TOKEN, self._cannot_store(error)) from None
@@ -7476,9 +7561,9 @@ SHOWN_TEXT = 100_000  # Bytes of a message that are read for its page.
 
 # For each action: its button, and what is at stake.
 ACTIONS = {
-    "retry": ("Retry", "They will be tried again now."),
-    "hold": ("Hold", "They will not be sent until they are released."),
-    "release": ("Release", "They will be sent now."),
+    "retry": ("Retry", "This mail will be tried again now."),
+    "hold": ("Hold", "This mail will not be sent until it is released."),
+    "release": ("Release", "This mail will be sent now."),
     "delete": ("Delete", "Deleted mail is never sent, nobody is told, and it cannot be brought back."),
 }
 _STYLE = """
@@ -7490,23 +7575,25 @@ _STYLE = """
 margin:0 auto;padding:1rem;overflow-wrap:anywhere}a{color:var(--link)}h1{font-size:1.5rem;margin:.4rem 0}
 h2{font-size:1.1rem;margin:1.6rem 0 .5rem}p{margin:.4rem 0}small,dt,th,.dim{color:var(--dim)}
 header,form,.row{display:flex;flex-wrap:wrap;gap:.5rem;align-items:center}header{margin-bottom:1.2rem}
-header>a{font-weight:700;margin-right:.5rem}header form{flex:1 1 18rem;flex-wrap:nowrap}.row{margin:.8rem 0}
+header>a{font-weight:700;margin-right:.5rem}header form{flex:1 1 24rem;min-width:0}.row{margin:.8rem 0}
 input,select,button{font:inherit;color:inherit;background:var(--bg);border:1px solid var(--dim);border-radius:6px;
 padding:.45rem .7rem;min-width:0}input[name=q]{flex:1;width:6rem}button{background:var(--card);cursor:pointer;
 white-space:nowrap;flex:none}:focus-visible{outline:3px solid var(--link);outline-offset:1px}
 .card{background:var(--card);border-left:5px solid var(--tone,var(--line));border-radius:6px;padding:.6rem 1rem;
 margin:.8rem 0}.s0,.sent,.up{--tone:var(--s0)}.s1,.held,.uncertain,.deferred,.paused{--tone:var(--s1)}
 .s2,.failed,.expired,.down,.refusing{--tone:var(--s2)}.card h1,b{color:var(--tone,inherit)}
-.counts{display:grid;grid-template-columns:repeat(auto-fit,minmax(6.2rem,1fr));gap:.5rem}
+.counts{display:grid;grid-template-columns:repeat(auto-fit,minmax(6.5rem,1fr));gap:.5rem}
 .counts a{background:var(--card);border-radius:6px;padding:.5rem .7rem}.counts b{display:inline-block;width:100%;
 font-size:1.4rem;color:var(--fg)}table{width:100%;border-collapse:collapse}th{text-align:left;font-weight:400}
 td,th{padding:.45rem .8rem .45rem 0;border-bottom:1px solid var(--line);vertical-align:top}
 td:first-child,time{white-space:nowrap}dl{display:grid;grid-template-columns:max-content 1fr;gap:.2rem 1rem}dd{margin:0}
 pre{background:var(--card);border-radius:6px;padding:.8rem;white-space:pre-wrap;font-size:.875rem}
 svg{width:100%;height:7rem;border-bottom:1px solid var(--line);display:block}rect{fill:var(--tone)}
-.axis{display:flex;justify-content:space-between}
+.axis{display:flex;justify-content:space-between}td:nth-child(2){width:30%}.counts a{overflow-wrap:normal}
+.counts a b:not(.none){color:var(--tone,var(--fg))}.counts b.none{color:var(--dim)}input[name=address]{width:15rem}
 @media(max-width:40rem){thead{display:none}tr{display:block;padding:.5rem 0;border-bottom:1px solid var(--line)}
-td{display:block;border:0;padding:0}}
+td{display:block;border:0;padding:0}td:nth-child(2){width:auto}header form{flex-wrap:wrap}input[name=q]{flex-basis:100%}
+select{flex:1}.row>span{width:100%}}
 """
 _TEMPLATES = {
     "frame": """<!doctype html><html lang="en"><meta charset="utf-8"><title>{{title}} - mailqueued</title>
@@ -7520,7 +7607,12 @@ _TEMPLATES = {
 </select><button>Search</button></form></header><main>{{!body}}</main></html>""",
     "front": """<section class="card s{{survey.severity}}"><h1>{{title}}</h1>
 % for trouble in survey.troubles:
-<p class="s{{trouble.severity}}"><b>{{trouble.text}}</b> {{trouble.advice.replace("`", "'")}}</p>
+% words, state = advice.get(trouble.condition, (trouble.advice.replace("`", "'"), ""))
+<p class="s{{trouble.severity}}"><b>{{trouble.text}}</b> {{words}}
+% if state:
+<a href="search?state={{state}}">Show it</a>
+% end
+</p>
 % end
 % if survey.redirect_to:
 <p class="s1"><b>Mail is redirected to {{survey.redirect_to}}.</b></p>
@@ -7529,7 +7621,7 @@ _TEMPLATES = {
 <button>{{"Resume sending" if survey.is_paused else "Pause sending"}}</button></form>
 <h2>In the queue</h2><nav class="counts">
 % for each, count in survey.counts.items():
-<a href="search?state={{each}}"><b>{{f"{count:,}"}}</b> {{each}}</a>
+<a href="search?state={{each}}"><b class="{{each if count else 'none'}}">{{f"{count:,}"}}</b> {{each}}</a>
 % end
 </nav><h2>Relays</h2>
 % for relay in survey.relays:
@@ -7539,8 +7631,12 @@ _TEMPLATES = {
 % end
 </p>
 % end
-<h2>The last 24 hours</h2><p><b class="sent">{{f"{sum(h[1] for h in hours):,}"}} sent</b>,
-<b class="failed">{{f"{sum(h[2] for h in hours):,}"}} failed</b> <small>(at most {{most}} in an hour)</small></p>
+<h2>The last 24 hours</h2>
+% if not most:
+<p class="dim">No mail on record was sent, and none failed.</p>
+% else:
+<p><b class="sent">{{f"{sum(h[1] for h in hours):,}"}} sent</b>,
+<b class="failed">{{f"{sum(h[2] for h in hours):,}"}} failed</b> <small>(busiest hour: {{f"{most:,}"}})</small></p>
 <svg viewBox="0 0 240 100" preserveAspectRatio="none" role="img" aria-label="Sent and failed mail by hour">
 % for n, (start, sent, failed) in enumerate(hours):
 % low, high = (max(96 * each / (most or 1), 2) * bool(each) for each in (failed, sent))
@@ -7549,11 +7645,12 @@ _TEMPLATES = {
 <rect class="sent" x="{{n * 10 + 1}}" y="{{100 - low - high}}" width="8" height="{{high}}"/></g>
 % end
 </svg><small class="axis"><span>{{hours[0][0][11:16]}} UTC</span>
-<span>{{hours[12][0][11:16]}}</span><span>now</span></small>""",
+<span>{{hours[12][0][11:16]}}</span><span>now</span></small>
+% end""",
     "search": """<h1>{{title}}</h1>
 % if actions:
 <form class="row" method="post" action="ask">{{!token}}<input type="hidden" name="q" value="{{q}}">
-<input type="hidden" name="state" value="{{state}}"><span class="dim">All that match, in the queue:</span>
+<input type="hidden" name="state" value="{{state}}"><span class="dim">For the matches that are still in the queue:</span>
 % for action in actions:
 <button name="action" value="{{action}}">{{labels[action][0]}}…</button>
 % end
@@ -7606,16 +7703,31 @@ _TEMPLATES = {
 <p class="dim">The content is no longer kept.</p>
 % end""",
     "ask": """<section class="card s1"><h1>{{title}}</h1><p>{{stakes}}</p></section>
+% for row in rows:
+<p><b class="{{row['state']}}">{{row["state"]}}</b> {{clip(row["to_address"], 80)}}: {{clip(row["subject"], 120)}}</p>
+% end
+% if more > 0:
+<p class="dim">and {{f"{more:,}"}} more</p>
+% end
 <form class="row" method="post" action="apply">{{!token}}<button>{{title.rstrip("?")}}</button>
 <a href="{{back}}">Cancel</a></form>""",
     "message": """<section class="card"><h1>{{title}}</h1><p>{{text}}</p></section>
-<p><a href="{{root}}{{back}}">Go on</a></p>""",
+<p><a href="{{root}}{{back}}">{{"Back" if back else "To the front page"}}</a></p>""",
+}
+_ADVICE = {  # For those with no shell: what to do here, and the state whose mail to show.
+    "relay_down": ("Its last error is below. Mail waits, and leaves once it is back.", ""),
+    "paused": ("Mail is still accepted, and waits.", ""),
+    "waiting": ("Its last reply says why.", "deferred"),
+    "failed": ("Retry it, or resend it to a corrected address.", "failed"),
+    "expired": ("It was never delivered.", "expired"),
+    "uncertain": ("Look in the relay's log, then release or delete it.", "uncertain"),
+    "held": ("Release or delete it.", "held"),
 }
 _MEANINGS = {
     "queued": "it is waiting its turn.",
     "sending": "it is on its way to the relay.",
     "deferred": "a try failed, and it will be tried again.",
-    "failed": "it was not delivered, and will not be tried again.",
+    "failed": "it was not delivered, and waits for you to retry or resend it.",
     "uncertain": "it was handed to the relay, which never answered. It may or may not have been delivered.",
     "held": "it will not be sent until it is released.",
     "scheduled": "it is waiting for its time.",
@@ -7663,7 +7775,7 @@ class WebPage:
         self._policy = f"default-src 'none'; style-src 'sha256-{style_hash}'; form-action 'self'; "
         self._policy += "base-uri 'none'; frame-ancestors 'none'"
         self.app = self._bottle.Bottle()
-        self.app.route("<path:path>", ["GET", "POST"], self._serve)
+        self.app.route("<path:path>", "ANY", self._serve)
 
     def _serve(self, path: str) -> str:
         headers = {
@@ -7678,7 +7790,8 @@ class WebPage:
                     self._post(path) if self._request.method == "POST" else self._get(path)
                 )
             except (UserError, ValueError) as error:
-                return self._message(400, "That cannot be done", str(error))
+                back = f"mail/{id}" if (id := self._field("id")).isdigit() else ""
+                return self._message(400, "That cannot be done", str(error), back)
             except StoreError as error:
                 return self._message(503, "The queue is busy", f"{error}. Try again.")
             except Exception as error:
@@ -7709,7 +7822,15 @@ class WebPage:
         values = {
             "root": "../" * self._request.path.count("/", 1) or "./",  # Relative, so that a proxy's sub-path works.
             "token": f'<input type="hidden" name="token" value="{token}">',
-            **{"title": title, "clip": clip, "labels": ACTIONS, "states": (*State, *OUTCOMES), "q": "", "state": ""},
+            **{
+                "title": title,
+                "clip": clip,
+                "labels": ACTIONS,
+                "advice": _ADVICE,
+                "states": (*State, *OUTCOMES),
+                "q": "",
+                "state": "",
+            },
             **values,
         }
         return str(self._templates["frame"].render(values, style=_STYLE, body=self._templates[template].render(values)))
@@ -7733,6 +7854,7 @@ class WebPage:
         if path == "/":
             survey, hours = self._views.survey(self._relays()), self._views.by_hour(24)
             title = ("Mail is flowing", "Mail needs a look", "Mail is not flowing")[survey.severity]
+            title = "Sending is paused" if survey.is_paused else title
             return self._render(
                 "front", title, survey=survey, hours=hours, most=max(sent + failed for _, sent, failed in hours)
             )
@@ -7814,7 +7936,8 @@ class WebPage:
         elif selection.ids and action != "delete":
             return ""
         apply = functools.partial(self._change, action, ids, states, back)
-        return self._render("ask", f"{label} {count_of(len(ids), 'mail')}?", then=apply, stakes=stakes, back=back)
+        title, rows, more = f"{label} {count_of(len(ids), 'mail')}?", self._views.rows(ids[:5]), len(ids) - 5
+        return self._render("ask", title, then=apply, stakes=stakes, back=back, rows=rows, more=more)
 
     def _change(self, action: str, ids: Sequence[int], states: Sequence[str], back: str) -> str:
         self._log(action, rows=self._views.change(action, ids, states), first_id=ids[0])
@@ -8978,7 +9101,7 @@ def _add_filters(command: argparse.ArgumentParser, states: Sequence[str]) -> Non
     command.add_argument("--from", type=text, metavar="ADDRESS", dest="sender", help=whom)
     command.add_argument("--subject", type=text, metavar="TEXT", help="part of the subject")
     command.add_argument("--error", type=text, metavar="TEXT", help="part of the error or reply")
-    command.add_argument("--message-id", type=text, metavar="ID", help="part of the Message-ID")
+    command.add_argument("--message-id", type=text, metavar="ID", help="with or without its angle brackets")
     command.add_argument("--since", type=moment, metavar="WHEN", help="a date (UTC), or an age such as 2d")
     command.add_argument("--before", type=moment, metavar="WHEN", help="the same")
 
