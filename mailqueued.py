@@ -796,12 +796,13 @@ def as_alias_name(value: object) -> str:
 
 def as_alias_targets(value: object) -> tuple[str, ...]:
     """A target that cannot take mail is kept, so that it fails only its own name's mail. See `Router.mailboxes`."""
-    items = value if isinstance(value, list) else re.findall(r'(?:"[^"]*+"|[^,])++', as_text(value))
+    items = value if isinstance(value, list) else re.findall(r'(?:"[^"]*+"|\([^()]*+\)|[^,])++', as_text(value))
     targets: list[str] = []
     for item in filter(None, (as_secret(item).strip() for item in items)):
+        item = item[1:-1] if re.fullmatch(r'"[^"]+"', item) else item.removeprefix("\\")
+        words = item.split() if re.fullmatch(r"[a-z0-9@._+ -]+", item) else [item]  # Postfix allows spaces for commas.
         try:
-            is_local_delivery = item.lstrip('"').startswith(("/", "|", ":include:"))
-            targets += [item.strip('"')] if is_local_delivery else parse_recipients([item.removeprefix("\\")])
+            targets += [item] if item.startswith(("/", "|", ":include:")) else parse_recipients(words)
         except BadMail as error:
             raise ValueError(str(error)) from None
     if not targets:
@@ -1215,10 +1216,14 @@ def _value(declared: Mapping[str, Any], value: object, key: str, folder: Path) -
         if not isinstance(value, dict):
             raise ValueError(f"{key} must be a table, written [{key}]")
         keys, each = {"parse": declared["names"]}, {"parse": declared["each"]}
-        return {
+        found = {
             _value(keys, name, f"{key}.{name}", folder): _value(each, item, f"{key}.{name}", folder)
             for name, item in value.items()
         }
+        if len(found) < len(value):
+            ((twice, _),) = Counter(map(declared["names"], value)).most_common(1)
+            raise ValueError(f"{key}.{twice} is there twice; names are compared without case")
+        return found
     try:
         return _anchored(declared["parse"](value), folder)
     except ValueError as error:
@@ -1773,6 +1778,7 @@ def parse_author(text: str) -> Mailbox:
     return Mailbox(name, parse_address(address) if address else NULL_SENDER if "<" in text else "")
 
 
+@functools.lru_cache(maxsize=4)  # A mail to many recipients takes many transactions.
 def ascii_head(head: bytes) -> bytes:
     """For a relay without SMTPUTF8 (RFC 6531 3.2)."""
     return join_head(repair_field(field, USUAL_CHARSET, ascii_only=True) for field in fields_of(head))
@@ -1806,7 +1812,7 @@ def read_aliases(file: Path) -> tuple[dict[str, tuple[str, ...]], dict[str, int]
     with contextlib.suppress(FileNotFoundError):
         for number, line in enumerate(file.read_text("utf-8-sig", "replace").split("\n"), 1):
             line = re.sub(r"(^|\s)#.*", "", line)
-            if entries and line[:1].isspace() and not re.match(r"\s+[^\s:,\"]+\s*:\s", line):
+            if entries and line[:1].isspace() and not re.match(r"\s+[^\s:,\"|/]+\s*:", line):
                 entries[next(reversed(entries))] += f",{line}"
             elif line.strip():
                 entries[number] = line
@@ -1821,7 +1827,7 @@ def read_aliases(file: Path) -> tuple[dict[str, tuple[str, ...]], dict[str, int]
             if (name := as_alias_name(written.strip().strip('"'))) in aliases:
                 raise ValueError(f"is on line {lines[name]} already")
             # If its targets cannot be read, the name's mail must fail, and not fall to "*".
-            aliases[name], lines[name] = (targets.strip(),), number
+            aliases[name], lines[name] = (f":{targets}".strip(),), number
             aliases[name] = as_alias_targets(targets)
         except ValueError as error:
             mistakes.append(f"{file} line {number}: {written.strip()[:100]!r} {error}")
@@ -1833,9 +1839,14 @@ class Router:
         self.settings, self._queue = settings, settings.queue
         self.aliases = dict(settings.aliases)
         self.route = functools.lru_cache(256)(self._route)
+        self._forget()
+        self._stamp: object = ()
+
+    def _forget(self) -> None:
+        """These answers depend on the aliases. A mail to many recipients asks for its head again and again."""
         self.mailboxes = functools.lru_cache(256)(self._mailboxes)
         self.is_plain = functools.lru_cache(2048)(self._is_plain)
-        self._stamp: object = ()
+        self._rewritten = functools.lru_cache(4)(self._rewrite)
 
     def refresh(self) -> None:
         """Read aliases_file if it has changed. While it cannot be read, its last aliases stand."""
@@ -1846,8 +1857,7 @@ class Router:
                 self.aliases = found | dict(self.settings.aliases)
             except OSError as error:
                 mistakes = [f"cannot read {file}: {describe(error)}"]
-            self.mailboxes.cache_clear()
-            self.is_plain.cache_clear()
+            self._forget()
             for mistake in mistakes[:10]:
                 log("error", doing="reading queue.aliases_file", error=mistake)
 
@@ -1933,8 +1943,16 @@ class Router:
         """Apply default_from, rewrite_from, the aliases and the redirect to the fields that they concern."""
         if not (rewrite_from or self._queue.default_from or self.aliases or job.inbox):
             return job.head
-        fields, reply_to = fields_of(job.head), ""
-        aliased = functools.partial(self._aliased, {local_name(row.name) for row in job.rows.values()})
+        head = self._rewritten(job.head, rewrite_from, frozenset(local_name(row.name) for row in job.rows.values()))
+        if not job.inbox:
+            return head
+        fields, real = fields_of(head), [row.mailbox for row in job.rows.values()]
+        more = f" (and {len(real) - MAX_NAMED_ORIGINALS} more)" * (len(real) > MAX_NAMED_ORIGINALS)
+        fields.insert(1, make_field("X-Original-To", ", ".join(real[:MAX_NAMED_ORIGINALS]) + more))
+        return join_head(fields)
+
+    def _rewrite(self, head: bytes, rewrite_from: str | None, local_names: frozenset[str | None]) -> bytes:
+        fields, reply_to, aliased = fields_of(head), "", functools.partial(self._aliased, local_names)
         for index, (name, whole) in enumerate(fields):
             if name in (b"from", b"sender"):
                 value, lost = self._with_new_author(value_of(whole), rewrite_from)
@@ -1947,13 +1965,9 @@ class Router:
                 fields[index] = make_field(whole[: len(name)].decode(), value)
         if reply_to and not first_value(fields, b"reply-to"):
             fields = set_field(fields, "Reply-To", reply_to)
-        if job.inbox:
-            real = [row.mailbox for row in job.rows.values()]
-            more = f" (and {len(real) - MAX_NAMED_ORIGINALS} more)" * (len(real) > MAX_NAMED_ORIGINALS)
-            fields.insert(1, make_field("X-Original-To", ", ".join(real[:MAX_NAMED_ORIGINALS]) + more))
         return join_head(fields)
 
-    def _aliased(self, recipients: set[str | None], mailbox: Mailbox) -> str | None:
+    def _aliased(self, recipients: frozenset[str | None], mailbox: Mailbox) -> str | None:
         # "*" is not for every stray word in To, such as the Doe of: Doe, Jo <jo@example.com>
         if not self._alias_name(mailbox.address, wildcard=local_name(mailbox.address) in recipients):
             return None
@@ -2165,7 +2179,7 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
         return row._replace(state=State.HELD if is_held else State.QUEUED)
     is_overdue = row.backoffs > 0 and now - row.since > GIVE_UP_AFTER
     mark = symptom_mark(relay, outcome.symptom)
-    could_begin_run = mark not in row.symptoms
+    could_begin_run, way_back = mark not in row.symptoms, row.due  # Which returns a failed-over row to the first relay.
     row = row._replace(error=str(outcome), relay=relay, outage=verdict is Verdict.OUTAGE, crashes=0, due=None)
     if verdict is not Verdict.OUTAGE:
         symptoms = (row.symptoms.replace(mark, "") + mark)[-90:]
@@ -2180,7 +2194,7 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
         case Verdict.UNCERTAIN:
             return stamped._replace(state=State.UNCERTAIN, resent=True)
         case Verdict.STRANDED if not is_overdue:
-            return (row if row.retry_count else stamped)._replace(state=State.QUEUED)
+            return (row if row.retry_count else stamped)._replace(state=State.QUEUED, due=way_back)
         case Verdict.SLOW_DOWN if not is_overdue:
             due = now + REFUSAL_BACKOFF.delay(row.backoffs)
             return (row if row.retry_count else stamped)._replace(state=State.QUEUED, lane=failover, due=due)
@@ -2518,8 +2532,8 @@ _TRIGGERS = {
         WHEN new.state = 'queued' AND coalesce(new.report_id, new.report_due) NOTNULL
         BEGIN
             UPDATE email_queue SET report_id = NULL, report_due = 0
-                WHERE mail_id = new.mail_id AND report_id = new.report_id AND state = 'failed'
-                AND EXISTS (SELECT 1 FROM email_queue WHERE mail_id = new.report_id AND NOT fenced);
+                WHERE mail_id = (SELECT new.mail_id FROM email_queue WHERE mail_id = new.report_id AND NOT fenced)
+                AND report_id = new.report_id AND +state = 'failed';
             DELETE FROM email_queue WHERE mail_id = new.report_id AND NOT fenced;
             UPDATE email_queue SET report_id = NULL, report_due = NULL WHERE id = new.id;
         END""",
@@ -3132,6 +3146,7 @@ class Store(Transactions):
             content_type=fn.iif(Row.message.is_null(), _TEXT_TYPE, Row.content_type),
             flight=0,
             crashes=0,
+            due=None,
         )
     )
     _SHARED = (Row.subject, Row.from_address, Row.mail_id, Row.lane, Row.sender, Row.priority, Row.send_after)
@@ -3206,9 +3221,11 @@ class Store(Transactions):
 
     def _add_siblings(self, id: int, pairs: Sequence[tuple[str, str | None]]) -> list[int]:
         """More rows like this one, for these recipients and mailboxes."""
-        ids = sorted(self._values(self._ADD_SIBLINGS, id=id, pairs=json.dumps(pairs))) if pairs else []
-        _require_effect(len(ids) == len(pairs))
-        return ids
+        ids = [id]
+        for at in range(0, len(pairs), BATCH):  # SQLite holds all of one statement's rows in memory.
+            ids += sorted(self._values(self._ADD_SIBLINGS, id=ids[-1], pairs=json.dumps(pairs[at : at + BATCH])))
+        _require_effect(len(ids) == len(pairs) + 1)
+        return ids[1:]
 
     def _add_mail(self, mail: Mail, recipients: Sequence[str]) -> int:
         self.last_mail_size, body = mail.size, memoryview(mail.body)
@@ -3289,12 +3306,12 @@ class Store(Transactions):
     _FIRST_IN_FLOW = _sql(
         Row.select(Row.id).where(_IS_UNPLACED & _is(_FLOW_KEY, _THAT_FLOW)).order_by(Row.attempts, Row.turn).limit(1)
     )
-    _IN_NEXT_FLOW = _sql(
-        Row.select(Row.id)
-        .where(_IS_UNPLACED & (_FLOW_KEY > _THAT_FLOW))
-        .order_by(Row.from_address, Row.subject)
-        .limit(1)
-    )
+    # In two steps, as SQLite would answer one comparison of pairs by passing over the whole flow.
+    _THAT_SENDER = SQL("(SELECT from_address FROM email_queue WHERE id = :id)")
+    _THAT_SUBJECT = SQL("(SELECT subject FROM email_queue WHERE id = :id)")
+    _BY_FLOW = Row.select(Row.id).where(_IS_UNPLACED).order_by(Row.from_address, Row.subject).limit(1)
+    _IN_NEXT_FLOW = _sql(_BY_FLOW.where(_is(Row.from_address, _THAT_SENDER) & (Row.subject > _THAT_SUBJECT)))
+    _OF_NEXT_SENDER = _sql(_BY_FLOW.where(Row.from_address > _THAT_SENDER))
     _ABOUT_UNPLACED = _sql(
         Row.select(Row.id, Row.mail_id, Row.crashes)
         .select_extend(fn.coalesce(fn.octet_length(Row.message), fn.octet_length(LongText.message), 0), Row.inserted)
@@ -3318,7 +3335,8 @@ class Store(Transactions):
         """The oldest. Behind a backlog, also the first of the newest flow and of some others, so that those pass it."""
         ids = self._values(self._UNPLACED, limit=limit)
         if len(ids) == limit > 1:
-            leads = [self._value(self._NEWEST_UNPLACED), *self._values(self._IN_NEXT_FLOW, id=ids[0])]
+            others = self._values(self._IN_NEXT_FLOW, id=ids[0]) + self._values(self._OF_NEXT_SENDER, id=ids[0])
+            leads = [self._value(self._NEWEST_UNPLACED), *others]
             ids += [id for lead in leads for id in self._values(self._FIRST_IN_FLOW, id=lead)]
         return [Unplaced(*row) for row in self._by_id(self._ABOUT_UNPLACED, dict.fromkeys(ids))]
 
@@ -3470,7 +3488,7 @@ class Store(Transactions):
         .limit(_p("limit"))
     )
     _ALL_SIBLINGS = _sql(Row.select(*_RECIPIENT).where(_OF_MAIL & _unindexed(Row.state).in_(MOVES["retry"][:2])))
-    _MARK = _sql(_update_rows(state=State.SENDING, flight=1, due=None))
+    _MARK = _sql(_update_rows(state=State.SENDING, flight=1))
     _UNPLACE = _sql(_update_rows(lane=None))
 
     def read_jobs(self, lane: str, sender: str, id: int | None, count: int, room: int) -> tuple[list[Job], bool]:
@@ -3478,6 +3496,7 @@ class Store(Transactions):
 
         Rows that cannot go as they are get moved instead.
         """
+        self.router.refresh()
         jobs: list[Job] = []
         mails = self._read_mail(lane, sender, id, count)
         for found in mails:
@@ -4083,15 +4102,20 @@ class Stop:
     arrivals: dict[int, float] = dataclasses.field(default_factory=dict)  # The latest new rows, and when they came.
     early_refusals: deque[float] = dataclasses.field(default_factory=lambda: deque(maxlen=EARLY_PROBES.limit))
 
-    def next_probe(self) -> float:
+    def next_usual_probe(self) -> float:
         if self.probe:  # One on a silent connection must not be the last.
-            return self.probe.claimed + max(SILENCE, REFUSAL_BACKOFF.delay(self.refusals))
+            return max(self.probe_at, self.probe.claimed + max(SILENCE, REFUSAL_BACKOFF.delay(self.refusals + 1)))
+        return self.probe_at
+
+    def next_probe(self) -> float:
         if not self.arrivals:
-            return self.probe_at
+            return self.next_usual_probe()
         early = min(self.last_refusal + 10, min(self.arrivals.values()) + 20)
+        if self.probe:
+            early = max(early, self.probe.claimed + SILENCE)
         if len(self.early_refusals) == EARLY_PROBES.limit:
             early = max(early, self.early_refusals[0] + EARLY_PROBES.seconds)
-        return min(early, self.probe_at)
+        return min(early, self.next_usual_probe())
 
     def note(self, refused: Refused) -> None:
         self.flows.add(refused.flow)
@@ -4173,6 +4197,10 @@ class Relay:
         for stop in self.stops.values():
             stop.probe_at = 0
 
+    @property
+    def answers(self) -> bool:
+        return self.state in (Health.UP, Health.PAUSED)
+
     def is_open(self, now: float) -> bool:
         return self.state is not Health.DOWN and now >= self.resume_at
 
@@ -4189,8 +4217,8 @@ class Relay:
             self._offers.append(offer)
             self._offered += offer[1]
 
-    def room(self, rank: int, now: float) -> int:
-        """How many recipients of this priority the next transaction may have."""
+    def room(self, lane: str, now: float) -> int:
+        """How many recipients from this lane the next transaction may have."""
         is_wary = self.uncertain_run >= UNCERTAIN_RUN_LIMIT
         if self.state is Health.PAUSED and any(is_wary or now - job.claimed < SILENCE for job in self.jobs):
             return 0
@@ -4198,7 +4226,10 @@ class Relay:
             return MAX_TRANSACTION_RECIPIENTS
         while self._offers and self._offers[0][0] <= now - rate.seconds:
             self._offered -= self._offers.popleft()[1]
-        limit = rate.limit - (rate.limit // 10 if rate.seconds > 60 and PRIORITIES[rank] == "low" else 0)
+        # Low mail leaves the last tenth to other mail, but does not starve if that keeps using it up.
+        is_starving = self.passed_over[lane] > max(rate.limit // 10, PASSED_OVER_LIMIT)
+        yields = rate.seconds > 60 and PRIORITIES[Lane.of(lane).rank] == "low" and not is_starving
+        limit = rate.limit - yields * (rate.limit // 10)
         return min(MAX_TRANSACTION_RECIPIENTS, limit - self._offered - sum(job.cost for job in self.jobs))
 
     def deadlines(self) -> Iterator[float]:
@@ -4302,7 +4333,8 @@ class Scheduler:
         """The relay that this sender's mail in this lane is for, just now."""
         for relay in self._relays_of(lane):
             if relay.is_open(now):
-                if not (stop := self._stop_for(relay, sender)) or stop.next_probe() <= now:
+                stop = self._stop_for(relay, sender)
+                if not stop or (stop.next_probe() <= now and relay.room(lane, now) > 0):
                     return relay
                 if not stop.fails_over:
                     break
@@ -4317,14 +4349,14 @@ class Scheduler:
         for stop in relay.stops.values():
             if stop.next_probe() <= now and (probe := self._pick_probe(store, relay, stop, now)):
                 return probe
-        lanes = [] if ANY_SENDER in relay.stops else list(self._store.lanes)
+        lanes = [] if ANY_SENDER in relay.stops else sorted(self._store.lanes)
         lanes.sort(key=lambda lane: (waited[lane] < PASSED_OVER_LIMIT and Lane.of(lane).rank + 1, -waited[lane]))
         for lane in lanes:
             first = next(
                 (each for each in self._relays_of(lane) if each is relay or (each.is_open(now) and not each.stops)),
                 None,
             )
-            if first is not relay or (room := relay.room(Lane.of(lane).rank, now)) <= 0:
+            if first is not relay or (room := relay.room(lane, now)) <= 0:
                 continue
             sender = None
             for sender, is_only in itertools.islice(store.senders(lane, relay.last_sender.get(lane)), SENDERS_A_LOOK):
@@ -4356,8 +4388,14 @@ class Scheduler:
                     (row.sender, row.subject) in stop.flows,
                     domain_of(row.mailbox or row.recipient) in stop.domains,
                 )
-                if (room := relay.room(Lane.of(lane).rank, now)) > 0:
-                    rank = (is_old and now < stop.probe_at, row.attempts > 0, sum(is_like), is_old, row.attempts)
+                if (room := relay.room(lane, now)) > 0:
+                    rank = (
+                        is_old and now < stop.next_usual_probe(),
+                        row.attempts > 0,
+                        sum(is_like),
+                        is_old,
+                        row.attempts,
+                    )
                     best.append((rank, Pick(lane, row.sender, room, id=row.id, stop=stop)))
         return min(best, key=operator.itemgetter(0))[1] if best else None
 
@@ -4410,7 +4448,10 @@ class Scheduler:
         for lane in self._store.lanes:
             relay.passed_over[lane] = 0 if lane == pick.lane else relay.passed_over[lane] + 1
         if stop := pick.stop:
-            stop.probe, stop.probe_is_early = job, job.claimed < stop.probe_at
+            is_early = job.claimed < stop.next_usual_probe()
+            if stop.probe:  # Its silence counts as a refusal, so that the delay grows.
+                stop.refuse_probe(stop.probe.claimed)
+            stop.probe, stop.probe_is_early = job, is_early
             if stop.arrivals.pop(pick.id or 0, None) is None and stop.probe_is_early:
                 stop.arrivals.clear()  # They have all left by another way.
         for earlier in self._relays_of(pick.lane):
@@ -4602,7 +4643,7 @@ class Scheduler:
         if has_jumped := abs(self._skew - before) > 5:
             self._next_poll = 0
             for relay in self.relays:
-                relay.probe_at, relay.was_tried = 0, False
+                relay.probe_at, relay.was_tried = relay.resume_at, False
         return has_jumped
 
     def chores(self, reader: Store, shortfall: int = 0) -> list[Chore]:
@@ -4610,7 +4651,7 @@ class Scheduler:
         store, now, queue = self._store, self._clock.time(), self._store.queue
         wake, revive = functools.partial(store.wake, now=now), functools.partial(store.revive, now=now)
         chores = [Chore(lambda each: each.due([State.QUEUED, State.SCHEDULED], now), wake)]
-        up = [route for route, relays in self._routes.items() if any(each.state is Health.UP for each in relays)]
+        up = [route for route, relays in self._routes.items() if any(each.answers for each in relays)]
         if up:
             chores.append(Chore(lambda each: each.struck_by_outage(up), revive))
         for lane in () if self.is_paused else store.lanes:
@@ -5050,6 +5091,20 @@ class Connection:
         return "PIPELINING" in self.extensions and time.monotonic() < self._expires
 
     @property
+    def takes_null_sender(self) -> bool:
+        return not self.account.refuses_null_sender
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.wire.ended)
+
+    def seconds_waited(self) -> float:
+        return self.wire.seconds_waited()
+
+    def abort(self, why: str = "connection closed") -> None:
+        self.wire.abort(why)
+
+    @property
     def takes_utf8(self) -> bool:
         return "SMTPUTF8" in self.extensions and "8BITMIME" in self.extensions
 
@@ -5260,7 +5315,7 @@ class Renderer:
                 raise BadMail(f"{address} needs SMTPUTF8, which the relay does not offer")
             return address
 
-        sender = NULL_SENDER if job.is_report and not connection.account.refuses_null_sender else job.sender
+        sender = NULL_SENDER if job.is_report and connection.takes_null_sender else job.sender
         job.mail_from, job.rcpt_to = carried(self.router.envelope_sender(sender, connection.relay.rewrite_from)), {}
         for id, row in job.rows.items():
             try:
@@ -5355,12 +5410,12 @@ class Worker:
 
     @property
     def is_connected(self) -> bool:
-        return bool(self._connection and not self._connection.wire.ended)
+        return bool(self._connection and not self._connection.has_ended)
 
     @property
     def is_silent(self) -> bool:
         """Such a connection says nothing of the relay's health, and must not hold up the rest."""
-        return bool(self._connection and self._connection.wire.seconds_waited() >= SILENCE)
+        return bool(self._connection and self._connection.seconds_waited() >= SILENCE)
 
     @property
     def is_idle(self) -> bool:
@@ -5381,10 +5436,10 @@ class Worker:
         elif not self._connection:
             self.task.cancel()
         elif even_past_the_dot or (self._job and not self._connection.awaits_verdict):
-            self._connection.wire.abort("the daemon was stopped")
+            self._connection.abort("the daemon was stopped")
 
     def check_patience(self) -> None:
-        if self._follower and self._connection and self._connection.wire.seconds_waited() > FOLLOWER_PATIENCE:
+        if self._follower and self._connection and self._connection.seconds_waited() > FOLLOWER_PATIENCE:
             self._return_follower()
 
     def _return_follower(self) -> None:
@@ -5458,7 +5513,7 @@ class Worker:
             job.is_report = False  # So that it goes with a sender.
             return None
         if outcome.code == 432:
-            connection.wire.abort()
+            connection.abort()
             if self._dispatcher.use_fewer_connections(self.relay, outcome):
                 return UNTRIED
         return outcome
@@ -5948,8 +6003,8 @@ class Ingress:
     def __init__(
         self, store: Store, writer: Writer, disk: Disk, large_mail: LargeMail, publish: Publish, shortcut: Shortcut
     ) -> None:
-        self._store, self._writer, self._large_mail = store, writer, large_mail
-        self.disk, self.publish, self.shortcut = disk, publish, shortcut
+        self._store, self._writer, self._disk, self._large_mail = store, writer, disk, large_mail
+        self.publish, self.shortcut = publish, shortcut
         self.sessions: set[Session] = set()
         self.is_stopping = False
         self.tls_context: ssl.SSLContext | None = None
@@ -5982,6 +6037,12 @@ class Ingress:
             server.close()
         for session in list(self.sessions):
             session.leave_unless_storing()
+
+    def has_room(self, size: int) -> bool:
+        return self._disk.has_room(size)
+
+    def new_upload(self) -> Upload:
+        return Upload(self.max_size, self._disk)
 
     def store(self, size: int, make: Callable[[], Mail], client: str) -> Awaitable[int]:
         def keep(mail: Mail) -> Awaitable[int]:
@@ -6295,7 +6356,7 @@ class Session(aiosmtpd.smtp.SMTP):
     def _check_size(self, size: int) -> None:
         if size > self._ingress.max_size:
             raise too_large(self._ingress.max_size)
-        if not self._ingress.disk.has_room(size):
+        if not self._ingress.has_room(size):
             raise DiskFull
 
     def _rcpt(self, argument: str) -> str:
@@ -6316,7 +6377,7 @@ class Session(aiosmtpd.smtp.SMTP):
             return await self._reply("503 5.5.1 RCPT comes first")
         await self._reply("354 End data with <CR><LF>.<CR><LF>")
         early = await self._reader.read(len(self._unread)) if self._unread else b""
-        self._upload = upload, ended = Upload(self._ingress.max_size, self._ingress.disk), self.loop.create_future()
+        self._upload = upload, ended = self._ingress.new_upload(), self.loop.create_future()
         if early:
             self.data_received(early)
         await ended
@@ -7223,7 +7284,7 @@ def failure_report(rows: Sequence[Entry], head: bytes, router: Router, now: floa
 
 _SIGNED_FIELDS = re.compile(
     rb"from|sender|reply-to|to|cc|subject|date|message-id|in-reply-to|references|mime-version"
-    rb"|content-type|content-transfer-encoding|list-.*"
+    rb"|content-type|content-transfer-encoding|list-[a-z-]{1,30}"
 ).fullmatch
 
 
@@ -7650,7 +7711,8 @@ _TEMPLATES = {
     "search": """<h1>{{title}}</h1>
 % if actions:
 <form class="row" method="post" action="ask">{{!token}}<input type="hidden" name="q" value="{{q}}">
-<input type="hidden" name="state" value="{{state}}"><span class="dim">For the matches that are still in the queue:</span>
+<input type="hidden" name="state" value="{{state}}">
+<span class="dim">For the matches that are still in the queue:</span>
 % for action in actions:
 <button name="action" value="{{action}}">{{labels[action][0]}}…</button>
 % end
