@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import random
+import time
 from pathlib import Path
 
 import dkim
@@ -22,7 +23,6 @@ REPAIRED = {
     "Latin-1": HEAD + b"Subject: Gr\xfc\xdfe\r\n\r\nGr\xfc\xdfe\r\n",
     "UTF-8": HEAD + "Subject: Grüße\r\n\r\nGrüße\r\n".encode(),
     "NUL": PLAIN + b"a\0b\r\n",
-    "space before the colon": HEAD + b"Subject : Hello\r\n\r\nHello.\r\n",
 }
 
 
@@ -123,6 +123,13 @@ def test_the_from_field_and_not_the_envelope_chooses_the_key(signing, keys, auth
         assert signatures_of(mail.data) == []
 
 
+def test_a_field_with_a_space_before_its_colon_is_kept_and_verifies(signing, keys):
+    """dkimpy cannot parse this obsolete form (RFC 5322 4.5), so OpenDKIM alone judges."""
+    data = signing.carry(PLAIN.replace(b"Subject:", b"Subject :")).data
+    assert b"\r\nSubject : Hello\r\n" in data
+    assert "succeeded" in keys.opendkim_says(data)
+
+
 def test_a_signature_that_the_mail_came_with_stays_valid(signing, keys):
     theirs = dkim.sign(PLAIN, b"mail", b"example.net", pem_of(keys.private["example.net"]))
     data = signing.carry(theirs + PLAIN).data
@@ -189,7 +196,7 @@ def test_a_25_mb_mail_verifies_and_does_not_block_the_loop(make_daemon, relay, k
     daemon = sign_with(make_daemon(relay, start=False), keys.table()).start()
     process = Path(f"/proc/{daemon.process.pid}")
     daemon.run("pause")
-    daemon.send(PLAIN + (b"x" * 400 + b" \t " + b"y" * 400 + b"\r\n") * 31_000)
+    daemon.send(PLAIN + ((b"x" * 37 + b" \t ") * 20 + b"\r\n") * 31_200)
     at_start, longest = processor_ticks(process / "stat"), 0
     loop = process / "task" / process.name / "stat"
     with daemon.smtp() as client, concurrent.futures.ThreadPoolExecutor() as pool:
@@ -198,6 +205,7 @@ def test_a_25_mb_mail_verifies_and_does_not_block_the_loop(make_daemon, relay, k
             before = processor_ticks(loop)
             client.noop()
             longest = max(longest, processor_ticks(loop) - before)
+            time.sleep(0.01)  # Or the commands themselves would make up most of the total.
         resumed.result()
     assert longest < (processor_ticks(process / "stat") - at_start) / 2
     keys.assert_signed(relay.mails[0])
