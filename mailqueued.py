@@ -2242,6 +2242,7 @@ FORMAT = 2
 PAGE_SIZE = 4096
 USUAL_WAL = 10_000 * PAGE_SIZE
 LONGEST_WAL = 4 * USUAL_WAL
+SCRUBBED_TABLE = 4 * 2**20  # Bytes. See `Database.scrub`.
 
 _DIALECT = APSWDatabase(None)  # Never opened: the models only write SQL.
 
@@ -2443,6 +2444,7 @@ def _value_rules(is_new: str) -> dict[str, str]:
     times = {name: f"{is_new} AND {time}".format(name) for name in ("last_try_time", "created", "send_after")}
     return {
         "only the daemon makes a row sending": "new.state = 'sending' AND NOT new.flight",
+        "attempts must be a whole number": "typeof(new.attempts) != 'integer'",
         "priority must be high, normal or low": "lower(trim(new.priority)) NOT IN ('', 'high', 'normal', 'low')",
         **{f"{name} must be like 2030-01-31 09:00:00, in UTC or with an offset": rule for name, rule in times.items()},
         "send_after is more than a year ahead": "datetime(new.send_after) > datetime('now', '+366 days')",
@@ -2486,6 +2488,13 @@ _DROP_UNUSED_MAIL = """
     DELETE FROM email_mail WHERE id = {0} AND NOT EXISTS (SELECT 1 FROM email_queue WHERE mail_id = {0})
         AND NOT EXISTS (SELECT 1 FROM email_kept WHERE id = {0});""".format
 _TRIGGERS = {
+    "id_given": """
+        BEFORE INSERT ON email_queue WHEN new.id > 0
+        BEGIN
+            SELECT RAISE(ABORT, 'mailqueued: id is that of a mail that has left, or is being sent; leave it out')
+            WHERE EXISTS (SELECT 1 FROM email_history WHERE id = new.id)
+                OR EXISTS (SELECT 1 FROM email_queue WHERE id = new.id AND flight);
+        END""",
     "inserted": f"""
         AFTER INSERT ON email_queue WHEN new.moves >= 0
         BEGIN
@@ -2500,7 +2509,7 @@ _TRIGGERS = {
                            OR created IS NOT datetime(created));
         END""",
     "updated": f"""
-        AFTER UPDATE OF id, state, retry_count, last_try_time, created, priority, send_after ON email_queue
+        AFTER UPDATE OF id, state, retry_count, attempts, last_try_time, created, priority, send_after ON email_queue
         WHEN {_IS_OUTSIDE}
         BEGIN
             {_refusals(_UPDATE_RULES)}
@@ -2872,15 +2881,40 @@ class Database:
 
     def shrink(self) -> bool:
         """Give some free pages back to the file system. True if there may be more."""
-        free, size = self.free_bytes(), self._value("PRAGMA page_count") * PAGE_SIZE
-        # SQLite leaves scraps of a row in a page that it has moved the row from. VACUUM clears them, and is worth
-        # its writes if the file is small, or much of it has just been in use.
-        if size < min(2**20 + 8 * free, 8 * 2**20):
-            self._all("VACUUM")
-        elif free and self._value("PRAGMA auto_vacuum"):
+        if has_any := bool(self.free_bytes() and self._value("PRAGMA auto_vacuum")):
             self._all("PRAGMA incremental_vacuum(1000)")
-            return True
-        return False
+        return has_any
+
+    def scrub(self) -> None:
+        """SQLite leaves scraps of a row in a page that it has moved the row from. Writing a table anew clears them.
+
+        That is done for each small table that holds text. VACUUM would also write the whole history each time.
+        """
+        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        try:
+            self._all("BEGIN IMMEDIATE")
+            for table, text in {
+                "email_queue": "message",
+                "email_text": "message",
+                "email_mail": "body",
+                "email_piece": "data",
+            }.items():
+                sizes = f"SELECT coalesce(octet_length({text}), 0) + 1000 AS size FROM {table} LIMIT 5000"
+                if self._value(f"SELECT total(size) FROM ({sizes})") < SCRUBBED_TABLE:
+                    columns = ", ".join(self._column_names(table).values())
+                    self._all(f"""
+                        CREATE TEMP TABLE copy AS SELECT {columns} FROM {table}; DELETE FROM {table};
+                        INSERT INTO {table} ({columns}) SELECT * FROM temp.copy; DROP TABLE temp.copy""")
+            self._all("COMMIT")
+        finally:
+            if self._sqlite.in_transaction:
+                self._all("ROLLBACK")
+            self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
+
+    def _column_names(self, table: str, schema: str = "main") -> dict[str, str]:
+        """Users' own included, each with its quoted form."""
+        names = self._values("SELECT name FROM pragma_table_info(:table, :schema)", table=table, schema=schema)
+        return {name: '"' + name.replace('"', '""') + '"' for name in names}
 
 
 def sync_folder(folder: Path) -> None:
@@ -3230,7 +3264,7 @@ class Store(Transactions):
     def _add_mail(self, mail: Mail, recipients: Sequence[str]) -> int:
         self.last_mail_size, body = mail.size, memoryview(mail.body)
         if mail.size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
-            self.forget(Kept, self.old_entries(Kept, time.time() - self.queue.keep_sent)[:1])
+            self.release_kept(most=1)
         listed = json.dumps(list(map(address_key, recipients))) if len(recipients) > 1 else None
         facts = (
             mail.message_id,
@@ -3738,6 +3772,9 @@ class Store(Transactions):
     def forget(self, table: Any, ids: list[int]) -> None:
         self._by_id(_forget_sql(table), sorted(ids))
 
+    def release_kept(self, most: int | None = None) -> None:
+        self.forget(Kept, self.old_entries(Kept, time.time() - self.queue.keep_sent)[:most])
+
     _LATEST_HISTORY = _sql(
         History.select(fn.unixepoch(History.time)).order_by(History.time.desc()).offset(1000).limit(1)
     )
@@ -4001,13 +4038,16 @@ class Writer:
     async def tidy(self, *, shrink: bool) -> bool:
         """Leave no old text in the WAL, and give free pages back, between transactions. False if kept from it."""
 
-        async def step(call: Callable[[], bool]) -> bool:
+        async def step(call: Callable[[], T]) -> T:
             async with self._connection:
                 return await self._in_thread(call)
 
         with contextlib.suppress(StoreError, Damaged):
             while shrink and await step(self._store.empty_wal) and await step(self._store.shrink):
                 await asyncio.sleep(0.02)
+        with contextlib.suppress(StoreError, Damaged):
+            if self._disk.has_room():
+                await step(self._store.scrub)
         with contextlib.suppress(StoreError):
             return await step(self._store.empty_wal)
         return False
@@ -6097,6 +6137,7 @@ class Session(aiosmtpd.smtp.SMTP):
         ] = {}  # This transaction's first reply, and count, for each reason.
         self._upload: tuple[Upload, asyncio.Future[None]] | None = None  # From the 354 to the end of the data.
         self._reads_on = False  # The command in hand reads the next input itself.
+        self._is_midline = False
         self._is_storing = False  # From there to the reply.
         self._heard = time.monotonic()
         super().__init__(
@@ -6141,6 +6182,7 @@ class Session(aiosmtpd.smtp.SMTP):
         if not self._upload:
             if not self._answer_at_once(data):
                 super().data_received(data)
+            self._is_midline = not data.endswith(b"\n")
             return
         (upload, ended), self._heard = self._upload, time.monotonic()
         if (rest := upload.feed(data)) is not None:
@@ -6152,7 +6194,9 @@ class Session(aiosmtpd.smtp.SMTP):
     def _answer_at_once(self, line: bytes) -> bool:
         """A lone MAIL or RCPT, while aiosmtpd waits for a command. Waking its loop for each costs MEASURE."""
         is_lone = line.find(b"\n") == len(line) - 1 < MAX_COMMAND and line.startswith((b"MAIL ", b"RCPT "))
-        is_between_commands = cast(Any, self._reader)._waiter and not (self._reads_on or self._unread)
+        is_between_commands = cast(Any, self._reader)._waiter and not (
+            self._reads_on or self._is_midline or self._unread
+        )
         if not (is_lone and is_between_commands) or self._link.get_write_buffer_size():
             return False
         command, self._heard = self._rcpt if line.startswith(b"R") else self._mail, time.monotonic()
@@ -6314,9 +6358,9 @@ class Session(aiosmtpd.smtp.SMTP):
         self._reads_on = True
         try:
             return await super().challenge_auth(challenge, encode_to_b64)
-        except ValueError:  # From an overlong line.
-            await self._reply("501 5.5.2 The response is too long")
-            return aiosmtpd.smtp.MISSING
+        except ValueError:  # From an overlong line, whose rest would pass for a command.
+            self._hang_up("501 5.5.2 The response is too long")
+            await self._reply("")
         finally:
             self._reads_on = False
 
@@ -6866,14 +6910,8 @@ class Views(Store):
 
     def _copy_from_backup(self, table: str, condition: str, **gaps: int | None) -> int:
         """The columns that both files have, users' own included. A gap is added to a column, and None renumbers it."""
-        here, there = (
-            self._values(f"SELECT name FROM pragma_table_info('{table}', '{each}')") for each in ("main", "backup")
-        )
-        names = {
-            name: '"' + name.replace('"', '""') + '"'
-            for name in here
-            if name in there and gaps.get(name, 0) is not None
-        }
+        here, there = self._column_names(table), self._column_names(table, "backup")
+        names = {name: here[name] for name in here if name in there and gaps.get(name, 0) is not None}
         values = ", ".join(f"{quoted} + {gaps[name]}" if name in gaps else quoted for name, quoted in names.items())
         target = f"main.{table} ({', '.join(names.values())})"
         self._all(f"INSERT INTO {target} SELECT {values} FROM backup.{table} WHERE {condition}")
@@ -8112,14 +8150,16 @@ def _read_input(begun: bytes, keep_dots: bool, max_size: int) -> bytes:
 def _newest_resent_block(fields: list[Field]) -> list[Field]:
     """Without their "resent-". Each resending puts its fields above the older ones (RFC 5322 3.6.6)."""
     block: list[Field] = []
+    seen: set[bytes] = set()
     for is_resent, group in itertools.groupby(fields, lambda field: field[0].startswith(b"resent-")):
         found = [(name.removeprefix(b"resent-"), whole) for name, whole in group]
-        if block and (dict(block).keys() & dict(found).keys() if is_resent else b"received" in dict(found)):
+        if block and any(name in seen if is_resent else name == b"received" for name, _ in found):
             break
         for name, whole in found if is_resent else ():
-            if name in dict(block) and (name != block[-1][0] or name not in (b"to", b"cc", b"bcc")):
+            if name in seen and (name != block[-1][0] or name not in (b"to", b"cc", b"bcc")):
                 return block
             block.append((name, whole))
+            seen.add(name)
     return block
 
 
@@ -8565,6 +8605,8 @@ class Daemon:
         while self._ingress.sessions:
             await asyncio.sleep(0.01)
         await self._writer.must(lambda: self._store.set_notes(self._cycle.changed_notes()))
+        await self._writer.must(self._store.release_kept)
+        await self._writer.tidy(shrink=False)
 
     async def _open_listeners(self) -> None:
         for kind, listener in self.listeners:
