@@ -125,16 +125,49 @@ def test_mail_in_flight_survives_a_disk_that_something_else_keeps_full(disk, dae
     assert_each_is_sent_once(daemon, relay, recipients)
 
 
+def restart_on_a_full_disk(disk, daemon):
+    daemon.stop()
+    daemon.run("resume")
+    disk.fill()
+    daemon.start()
+
+
 def test_a_daemon_started_on_a_full_disk_sends_its_backlog(disk, daemon, relay):
     daemon.run("pause")
     recipients = [f"user{n}@example.org" for n in range(15)]
     assert {offer(daemon, recipient) for recipient in recipients} == {250}
-    daemon.stop()
-    daemon.run("resume")
-    disk.fill()
-    daemon.start().wait_for_event("sent", count=len(recipients))
+    restart_on_a_full_disk(disk, daemon)
+    daemon.wait_for_event("sent", count=len(recipients))
     disk.clear()
     assert_each_is_sent_once(daemon, relay, recipients)
+
+
+def test_a_backlog_drains_from_a_full_disk_even_if_the_file_must_grow_first(disk, daemon, relay):
+    """If the WAL took all of the reserve's room, no checkpoint could add a page to the file, and so empty the WAL."""
+    relay.fault("rcpt", "450 4.2.2 " + "Mailbox full. " * 30, when=lambda session: session.recipient.startswith("full"))
+    daemon.run("pause")
+    daemon.send(to=[f"full{n}@example.org" for n in range(100)])
+    assert {offer(daemon, f"user{n}@example.org") for n in range(15)} == {250}
+    restart_on_a_full_disk(disk, daemon)
+    daemon.wait_for_event("sent", count=15)
+
+
+def test_many_small_mails_drain_from_a_full_disk(disk, daemon, relay):
+    daemon.run("pause")
+    for number in range(10):
+        daemon.send(to=[f"user{number}.{n}@example.org" for n in range(100)])
+    for _ in range(300):
+        daemon.send()
+    restart_on_a_full_disk(disk, daemon)
+    daemon.wait_for_event("sent", count=1300)
+
+
+def test_a_mail_that_is_larger_than_the_reserve_does_not_stop_the_backlog_on_a_full_disk(disk, daemon, relay):
+    daemon.run("pause")
+    daemon.send(body=BODY * 10)
+    assert {offer(daemon, f"user{n}@example.org") for n in range(15)} == {250}
+    restart_on_a_full_disk(disk, daemon)
+    daemon.wait_for_event("sent", count=16)
 
 
 @pytest.fixture

@@ -1,6 +1,10 @@
-"""Once the queue is idle, the file shrinks and sent mail leaves no trace in it."""
+"""The content of sent mail leaves the file, and once the queue is idle the file shrinks."""
 
 import contextlib
+import time
+
+import pytest
+from harness.daemon import patched
 
 SECRET = "a-line-that-must-not-linger"
 BODY = f"{SECRET}\n" * 20_000
@@ -18,7 +22,8 @@ def is_tidy(daemon, size):
     return len(data) < size + 100_000 and SECRET.encode() not in data
 
 
-def test_sent_and_deleted_mail_is_erased_and_its_space_returned(daemon, relay):
+def test_sent_and_deleted_mail_is_erased_and_its_space_returned(make_daemon, relay):
+    daemon = make_daemon(relay, {"queue": {"keep_history": 0}})  # The history would keep the subjects.
     empty = len(stored(daemon))
     relay.fault("rcpt", "450 4.2.0 Later", when=lambda session: session.recipient == "waiting@example.org")
     daemon.send(to="waiting@example.org")
@@ -43,3 +48,41 @@ def test_an_outside_reader_puts_off_the_tidying_but_not_the_mail(daemon, relay):
             daemon.wait_for_event("sent", id=daemon.send(body=BODY))
     daemon.wait_for(lambda: is_tidy(daemon, empty), timeout=60)
     assert len(relay.mails) == 3
+
+
+@pytest.mark.parametrize("trickle", ["Hello.", "A line of a large mail.\n" * 15_000], ids=["small mail", "large mail"])
+def test_sent_content_leaves_under_a_trickle_that_never_lets_the_queue_idle(make_daemon, relay, trickle):
+    daemon = make_daemon(relay, program=patched("mailqueued.TIDY_WITHIN = 1"))
+    relay.fault("rcpt", "450 4.2.0 Later", when=lambda session: session.recipient == "waiting@example.org")
+    daemon.run("pause")
+    for number in range(60):  # Waiting mail keeps pages in use that the secrets have shared.
+        daemon.send(to="waiting@example.org", body="Waiting.\n" * number)
+        body = BODY if number % 20 == 0 else f"{SECRET}\n" * number
+        daemon.send(body=body)
+        daemon.insert(message=body)
+    daemon.run("resume")
+    daemon.wait_for_event("sent", count=120)
+
+    def send_and_look():
+        daemon.send(body=trickle)
+        time.sleep(0.3)
+        return SECRET.encode() not in stored(daemon)
+
+    daemon.wait_for(send_and_look)
+    assert len(daemon.rows(to_address="waiting@example.org")) == 60
+
+
+def test_a_kill_does_not_leave_sent_content_for_good(make_daemon, relay):
+    daemon = make_daemon(relay, program=patched("mailqueued.TIDY_AFTER = 1"))
+    daemon.send(body=BODY)
+    daemon.wait_until_empty()
+    daemon.kill()
+    daemon.start().wait_for(lambda: SECRET.encode() not in stored(daemon))
+
+
+def test_a_stop_leaves_no_sent_content_behind(daemon):
+    for body in (SECRET, BODY):
+        daemon.send(body=body)
+    daemon.wait_until_empty()
+    daemon.stop()
+    assert SECRET.encode() not in stored(daemon)

@@ -1,0 +1,104 @@
+"""Triggers that an app has put on email_queue run inside the daemon's own statements."""
+
+import smtplib
+import time
+
+import pytest
+from traffic import audit
+
+ORDINARY = {
+    "audit trail": """
+        create table trail (id, state);
+        create trigger theirs after update on email_queue begin insert into trail values (new.id, new.state); end""",
+    "time stamp": """
+        alter table email_queue add column updated;
+        create trigger theirs after update on email_queue
+        begin update email_queue set updated = datetime('now') where id = new.id; end""",
+    "note of each insert": """
+        create table trail (id integer primary key, recipient);
+        insert into trail values (1000, null);
+        create trigger theirs after insert on email_queue
+        begin insert into trail (recipient) values (new.to_address); end""",
+    "archive": """
+        create table archive as select * from email_queue;
+        create trigger theirs before delete on email_queue
+        begin insert into archive select * from email_queue where id = old.id; end""",
+    "priority by subject": """
+        create trigger theirs after insert on email_queue when new.subject = 'Hello'
+        begin update email_queue set priority = 'high' where id = new.id; end""",
+    "note of the history": """
+        create table trail (id, outcome);
+        create trigger theirs after insert on email_history
+        begin insert into trail values (new.id, new.outcome); end""",
+}
+
+
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_an_ordinary_trigger_changes_nothing_about_delivery(daemon, relay, kind):
+    daemon.sql(ORDINARY[kind])
+    refusal = relay.fault("rcpt", "450 4.2.0 Later", when=lambda session: session.recipient == "b@example.org")
+    assert daemon.send(to=["a@example.org", "b@example.org"]) == 1
+    daemon.insert(to_address="c@example.org, d@example.org")
+    daemon.wait_for(lambda: daemon.states() == {"b@example.org": "deferred"})
+    refusal.clear()
+    daemon.sql("update email_queue set retry_count = 0, last_try_time = null")
+    daemon.wait_until_empty()
+    assert sorted(relay.recipients) == [f"{name}@example.org" for name in "abcd"]
+    assert [row["outcome"] for row in daemon.sql("select outcome from email_history")] == ["sent"] * 4
+    assert relay.aborted == []
+
+
+def test_a_trigger_can_queue_mail_of_its_own(daemon, relay):
+    daemon.sql("""
+        create trigger theirs after update of state on email_queue when new.state = 'failed' begin
+            insert into email_queue (from_address, to_address, subject, message)
+            values ('app@example.com', 'admin@example.com', 'Failed', new.to_address);
+        end""")
+    relay.fault("rcpt", "550 5.1.1 No such user", times=1)
+    daemon.send(to="bad@example.org")
+    daemon.wait_for_event("sent")
+    daemon.wait_for(lambda: daemon.states() == {"bad@example.org": "failed"})
+    assert [mail.message.get_content().strip() for mail in relay.mails] == ["bad@example.org"]
+
+
+def test_a_trigger_that_drops_one_recipient_neither_loses_nor_misdirects_the_others(daemon, relay):
+    daemon.sql("""
+        create trigger theirs before insert on email_queue when new.to_address = 'blocked@example.org'
+        begin select raise(ignore); end""")
+    daemon.run("pause")
+    daemon.send(to=["a@example.org", "b@example.org"], subject="First")
+    wanted = {"a@example.org": "First", "b@example.org": "First"}
+    for recipients in (["blocked@example.org", "c@example.org"], ["d@example.org", "blocked@example.org"]):
+        try:
+            daemon.send(to=recipients, subject="Second")
+            wanted |= {to: "Second" for to in recipients if to != "blocked@example.org"}
+        except smtplib.SMTPDataError as refusal:
+            assert refusal.smtp_code == 451
+    daemon.run("resume")
+    daemon.wait_until_empty()
+    assert {to: mail.message["Subject"] for mail in relay.mails for to in mail.recipients} == wanted
+
+
+OBSTRUCTIVE = {
+    "aborts each update": "before update on email_queue begin select raise(abort, 'their trigger objects'); end",
+    "skips each update": "before update on email_queue begin select raise(ignore); end",
+    "aborts updates in flight": """before update on email_queue when old.state = 'sending'
+        begin select raise(abort, 'their trigger objects'); end""",
+    "skips updates in flight": """before update on email_queue when old.state = 'sending'
+        begin select raise(ignore); end""",
+    "aborts each delete": "before delete on email_queue begin select raise(rollback, 'their trigger objects'); end",
+    "skips each delete": "before delete on email_queue begin select raise(ignore); end",
+}
+
+
+@pytest.mark.parametrize("kind", OBSTRUCTIVE)
+def test_a_trigger_that_obstructs_the_daemon_is_logged_and_spares_the_relay(daemon, relay, kind):
+    daemon.sql(f"create trigger theirs {OBSTRUCTIVE[kind]}")
+    daemon.send()
+    daemon.wait_for(lambda: any("trigger" in event.get("error", "") for event in daemon.events()))
+    time.sleep(1)
+    assert len(relay.connections) < 5
+    assert len(daemon.events()) < 20
+    daemon.sql("drop trigger theirs")
+    daemon.wait_until_empty()
+    audit(daemon, relay, ["user@example.org"])
