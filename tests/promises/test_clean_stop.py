@@ -6,7 +6,7 @@ import time
 
 import pytest
 from harness.relay import STALL
-from traffic import Traffic, audit
+from traffic import Traffic, audit, audit_history
 
 
 def test_a_stop_under_load_leaves_nothing_uncertain(make_daemon, relay):
@@ -21,6 +21,7 @@ def test_a_stop_under_load_leaves_nothing_uncertain(make_daemon, relay):
             daemon.start()
     daemon.wait_until_empty()
     audit(daemon, relay, traffic.acknowledged)
+    audit_history(daemon, relay)
     assert set(traffic.refusals) == {421}
     assert sorted(relay.recipients) == sorted(traffic.acknowledged)
 

@@ -1,6 +1,7 @@
 """SIGKILL, at chosen moments and at random ones.
 
 The long audit:  AUDIT_KILLS=200 pytest -s tests/promises/test_crashes.py -k random
+On one disk only:  -k own_disk, or -k slow_disk
 """
 
 import itertools
@@ -9,8 +10,10 @@ import random
 import time
 
 import pytest
+from harness.programs import need
 from harness.relay import STALL
-from traffic import Traffic, audit, wait_until_settled
+from harness.slow_disk import SlowDisk
+from traffic import Traffic, audit, audit_history, wait_until_settled
 
 KILLS = int(os.environ.get("AUDIT_KILLS", "10"))
 SEED = int(os.environ.get("AUDIT_SEED", "1"))
@@ -22,9 +25,13 @@ def uncertain_messages(daemon):
 
 
 @pytest.mark.timeout(120 + 10 * KILLS)
-def test_random_kills_under_load_lose_nothing_and_repeat_nothing(make_daemon, relay):
-    chance = random.Random(SEED)
-    daemon = make_daemon(relay.settings(connections=CONNECTIONS), fixed_ports=True)
+@pytest.mark.parametrize("sync_ms", [0, 5], ids=["own_disk", "slow_disk"])
+def test_random_kills_under_load_lose_nothing_and_repeat_nothing(make_daemon, relay, cleanup, sync_ms):
+    chance, disk = random.Random(SEED), None
+    if sync_ms:
+        need("gcc")
+        disk = cleanup.enter_context(SlowDisk(sync_ms))
+    daemon = make_daemon(relay.settings(connections=CONNECTIONS), fixed_ports=True, env=disk and disk.environment)
     in_doubt = [0]
     with Traffic(daemon.port) as traffic:
         for _ in range(KILLS):
@@ -36,6 +43,8 @@ def test_random_kills_under_load_lose_nothing_and_repeat_nothing(make_daemon, re
     wait_until_settled(daemon, timeout=120)
 
     audit(daemon, relay, traffic.acknowledged)
+    audit_history(daemon, relay)
+    assert not disk or disk.syncs() > KILLS
     worst = max(after - before for before, after in itertools.pairwise(in_doubt))
     assert worst <= CONNECTIONS
     rows = daemon.rows()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from harness.relay import CLOSE, GARBAGE, RESET
-from traffic import Traffic, audit
+from traffic import Traffic, audit, audit_history
 
 FAULTS = ["451 4.3.0 Later", "554 5.3.0 Never", "421 4.3.2 Slow down", CLOSE, RESET, GARBAGE]
 
@@ -34,6 +34,7 @@ def test_everyone_gets_one_copy_of_their_own_mail_or_is_uncertain(make_daemon, r
 
     daemon.wait_for(reset_and_look, timeout=120)
     audit(daemon, relay, traffic.acknowledged)
+    audit_history(daemon, relay)
     assert unanswered
     assert sorted(daemon.states()) == sorted(unanswered)
     for mail in relay.mails:

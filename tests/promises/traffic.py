@@ -61,6 +61,13 @@ def wait_until_settled(daemon, timeout=TIMEOUT):
     daemon.wait_for(lambda: not daemon.sql("select 1 from email_queue where state in ('queued', 'sending')"), timeout)
 
 
+def audit_history(daemon, relay):
+    """Everybody whom the relay took is `sent` in the history or is uncertain, and nobody else is `sent`."""
+    sent = [row["to_address"] for row in daemon.sql("select to_address from email_history where outcome = 'sent'")]
+    uncertain = {row["to_address"] for row in daemon.rows(state="uncertain")}
+    assert sorted(sent) == sorted(set(relay.recipients) - uncertain)
+
+
 def audit(daemon, relay, acknowledged):
     """Nobody has two copies, and everybody who was acknowledged has a copy or a row."""
     copies = collections.Counter(relay.recipients)
