@@ -2,12 +2,11 @@
 
 import contextlib
 import stat
+from pathlib import Path
 
 import apsw
 import pytest
 from harness.relay import STALL
-
-import mailqueued
 
 
 def write_text_file(daemon):
@@ -30,7 +29,8 @@ def write_newer_database(daemon):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """Less the lock, which `serve` takes before it opens the file, as it may have to migrate it."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.endswith("-lock")}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_new_database_is_private_versioned_and_in_wal_mode(daemon):
     assert stat.S_IMODE(daemon.database.stat().st_mode) == 0o600
     assert stat.S_IMODE(daemon.database.parent.stat().st_mode) == 0o700
     assert daemon.sql("pragma journal_mode") == [{"journal_mode": "wal"}]
-    assert daemon.sql("pragma user_version")[0]["user_version"] >= 1
+    assert daemon.sql("pragma user_version")[0]["user_version"] == 2
 
 
 def test_the_database_defaults_to_the_xdg_state_folder(make_daemon, relay):
@@ -97,13 +97,9 @@ def test_an_id_is_never_used_again(daemon):
     assert ids == sorted(set(ids))
 
 
-@pytest.mark.parametrize(
-    ("spare", "mail_size", "megabytes"),
-    [(10**10, 4000, 40), (10**10, 3_000_000, 96), (10**10, 40_000_000, 163), (80_100_000, 40_000_000, 10), (-1, 0, 1)],
-)
-def test_the_wal_is_longer_for_large_mail_and_shorter_on_a_small_disk(tmp_path, spare, mail_size, megabytes):
-    settings = mailqueued.load_settings(None, {"MAILQUEUED_QUEUE_PATH": str(tmp_path / "queue.db")})
-    with contextlib.closing(mailqueued.Database(settings, create=True)) as database:
-        database.fit_wal(spare, mail_size)
-        length = database._value("PRAGMA wal_autocheckpoint") * database._value("PRAGMA page_size")
-    assert length == pytest.approx(megabytes * 10**6, abs=10**6)
+def test_the_wal_is_used_again_and_does_not_grow_with_the_mail_that_passes(daemon):
+    wal, sizes = Path(f"{daemon.database}-wal"), []
+    for _ in range(200):  # Each is written twice, as text and as zeros: 80 MB.
+        daemon.send(body=("x" * 900 + "\n") * 220)
+        sizes.append(wal.stat().st_size)
+    assert 0 < max(sizes) < 50 * 10**6

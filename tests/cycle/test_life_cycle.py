@@ -51,6 +51,7 @@ def test_a_list_of_delays_is_used_entry_by_entry(make_daemon, relay):
 
 
 def test_the_defaults_are_three_tries_five_hours_apart_and_seven_days(make_daemon, relay):
+    """Mail is offered between those tries too, which spends none."""
     relay.fault("rcpt", "450 4.2.0 Later")
     daemon = make_daemon(relay, {"queue": {"poll_interval": "100ms"}})
     early, due = daemon.send(), daemon.send()

@@ -2,9 +2,9 @@
 
 import base64
 
-from harness.daemon import LOG_FIELD
+from harness.daemon import LOG_FIELD, patched
 
-STATES = ["queued", "sending", "deferred", "failed", "uncertain", "held"]
+STATES = ["queued", "sending", "deferred", "failed", "uncertain", "held", "scheduled"]
 
 
 def test_each_outcome_has_a_line_that_identifies_the_mail(make_daemon, relay):
@@ -36,7 +36,7 @@ def test_no_body_or_secret_is_logged_and_no_address_is_exported(make_daemon, mak
     relay = make_relay(tls="starttls", users={"app": "correct horse"})
     relay.fault("auth", "454 4.7.0 Try again", times=1)
     relay.fault("dot", "554 5.7.1 Refused", times=1)
-    daemon = make_daemon(relay)
+    daemon = make_daemon(relay, program=patched("mailqueued.LOGIN_BACKOFF = mailqueued.Backoff(1, 1)"))
     daemon.send(body="Confidential text.")
     daemon.insert(message="Confidential text.")
     daemon.wait_for_event("sent")

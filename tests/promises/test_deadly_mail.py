@@ -15,6 +15,7 @@ def deadly(*arguments, _original=mailqueued.{0}, **options):
 
 mailqueued.{0} = deadly
 """
+ON_THE_WAY_OUT = "Router.rewrite_head"
 MOST_RESTARTS = 8
 
 
@@ -27,7 +28,7 @@ def supervise(daemon, is_done):
     pytest.fail(f"still crashing after {MOST_RESTARTS} starts")
 
 
-@pytest.mark.parametrize(("way", "function"), [("smtp", "rewrite_head"), ("sql", "rewrite_head"), ("sql", "compose")])
+@pytest.mark.parametrize(("way", "function"), [("smtp", ON_THE_WAY_OUT), ("sql", ON_THE_WAY_OUT), ("sql", "compose")])
 def test_the_deadly_mail_is_held_and_stops_no_other(daemon, relay, way, function):
     subjects = {f"user{n}@example.org": "DEADLY" if n == 3 else "Hello" for n in range(20)}
     daemon.run("pause")
@@ -65,3 +66,26 @@ def test_a_mail_that_was_merely_present_at_crashes_is_not_held(make_daemon, rela
     stall.clear()
     daemon.wait_until_empty()
     assert len(relay.mails) == 3
+
+
+def test_after_two_kills_one_mail_on_a_silent_connection_stops_no_other(make_daemon, relay, make_relay):
+    other = make_relay()
+    stall = relay.fault("data", STALL, when=lambda session: session.recipient == "silent@example.org")
+    daemon = make_daemon([other.settings(senders=["other@example.com"]), relay])
+    daemon.send(to="silent@example.org")
+    for hits in (1, 2):
+        daemon.wait_for(lambda hits=hits: stall.hits == hits)
+        daemon.kill()
+        relay.drop_connections()
+        daemon.start()
+    daemon.wait_for(lambda: stall.hits == 3)
+
+    daemon.send(sender="other@example.com", to="other-relay@example.org")
+    daemon.send(to="same-relay@example.org")
+    daemon.insert(to_address="sql@example.org")
+    daemon.wait_for(lambda: daemon.states() == {"silent@example.org": "sending"})
+    assert other.recipients == ["other-relay@example.org"]
+    assert sorted(relay.recipients) == ["same-relay@example.org", "sql@example.org"]
+    stall.clear()
+    daemon.wait_until_empty()
+    assert relay.recipients.count("silent@example.org") == 1

@@ -21,9 +21,8 @@ mailqueued.{0} = doomed
 """
 
 
-@pytest.mark.parametrize(
-    "task", ["Writer.run", "Dispatcher.run", "Courier.run", "Intake.run", "Cycle.run", "Cycle.keep_tidy"]
-)
+# The tasks that the module's docstring lists.
+@pytest.mark.parametrize("task", ["Writer.run", "Cycle.run", "Intake.run", "Worker.run"])
 def test_a_dead_task_ends_the_process_and_loses_no_mail(make_daemon, relay, tmp_path, task):
     stall = relay.fault("data", STALL)
     daemon = make_daemon(relay, start=False, env={"DIE_WHEN": str(tmp_path / "die")})

@@ -38,7 +38,7 @@ def expected(stage, fault):
     if stage in SET_UP:
         return [DEFERRED, DEFERRED]
     outcome = {"4xx": DEFERRED, "5xx": FAILED, "421": WAITING}.get(fault, UNCERTAIN if stage == "dot" else DEFERRED)
-    return [SENT if stage == "rcpt" and fault in ("4xx", "5xx") else outcome, outcome]
+    return [SENT if stage == "rcpt" else outcome, outcome]
 
 
 def outcomes(daemon):

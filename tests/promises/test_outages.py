@@ -93,11 +93,12 @@ def test_a_wrong_password_corrected_in_the_config_loses_nothing(make_daemon, mak
     assert len(relay.mails) == 20
 
 
-def test_a_relay_that_demands_a_login_is_an_outage_and_not_a_refusal(make_daemon, make_relay):
+def test_a_relay_that_demands_a_login_costs_no_try_and_fails_nothing(make_daemon, make_relay):
     relay = make_relay(users={"app": "right"})
     daemon = make_daemon(relay.settings(username=None, password=None))
     daemon.send()
-    assert "530" in daemon.wait_for_row(state="deferred")["error"]
+    daemon.wait_for_event("throttled")
+    assert "530" in daemon.wait_for_row(state="queued", retry_count=0)["error"]
     daemon.configure(relay=relay)
     daemon.restart().wait_until_empty()
     assert len(relay.mails) == 1
@@ -116,9 +117,4 @@ def test_a_missing_file_is_an_outage_that_names_it(make_daemon, make_relay, tmp_
 
 
 def test_probes_are_never_more_than_30_s_apart():
-    relay = mailqueued.RelayHealth(mailqueued.RelaySettings(host="127.0.0.1"))
-    times = [0]
-    for _ in range(8):
-        relay.go_down(mailqueued.Outcome(mailqueued.Verdict.OUTAGE, "refused", mailqueued.Step.CONNECT), times[-1])
-        times.append(relay.probe_at)
-    assert [after - before for before, after in itertools.pairwise(times)] == [1, 2, 4, 8, 16, 30, 30, 30]
+    assert [mailqueued.OUTAGE_BACKOFF.delay(n) for n in (1, 2, 3, 4, 5, 6, 7, 10**6)] == [1, 2, 4, 8, 16, 30, 30, 30]
