@@ -1,11 +1,11 @@
 """retry, hold, release and delete."""
 
 import itertools
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness.relay import STALL
+from views import changed
 
 AT_FIRST = {state: state for state in ("failed", "deferred", "uncertain", "held", "queued")}
 BULK = 30_000
@@ -18,11 +18,6 @@ def states(daemon):
 
 def id_of(daemon, name):
     return daemon.rows(to_address=f"{name}@example.org")[0]["id"]
-
-
-def changed(daemon, *arguments):
-    """Run a command, and return the number of rows that it says it changed."""
-    return int(re.search(r"\d+", daemon.run(*arguments, check=False).stdout)[0])
 
 
 def test_retry_all_leaves_held_and_uncertain_mail_alone(mixed, relay):

@@ -21,6 +21,13 @@ def test_no_view_prints_a_control_character(stopped):
         assert "[2Jb" in text
         assert unprintable(text) == set(), command
     assert len(stopped.run("list").stdout.splitlines()) == 2
+    assert unprintable(stopped.run("delete", "--all", "--dry-run", input=b"").stdout.decode()) == set()
+    stopped.run("delete", "--all")
+    for command in (["history"], ["history", "--json"], ["show", 1], ["show", 1, "--json"]):
+        text = stopped.run(*command, input=b"").stdout.decode()
+        assert "[2Jb" in text
+        assert unprintable(text) == set(), command
+    assert len(stopped.run("history").stdout.splitlines()) == 2
 
 
 def test_show_raw_escapes_control_characters_on_a_terminal(stopped, cleanup):

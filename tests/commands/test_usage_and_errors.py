@@ -30,6 +30,7 @@ def test_version_and_help_need_no_config(unstarted):
     [
         (["flush"], "retry"),
         (["list", "--state", "faild"], '"failed"'),
+        (["history", "--state", "failed"], "expired"),
         (["show", "seven"], "whole number"),
         (["delete", "1" + "0" * 30], "whole number"),
         (["check", "--send-to", "me"], "app@example.com"),
@@ -41,7 +42,7 @@ def test_a_bad_argument_says_what_is_wanted(unstarted, arguments, hint):
     assert hint in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("command", ["status", "pause", "delete --all"])
+@pytest.mark.parametrize("command", ["status", "pause", "delete --all", "history", "resend 1"])
 def test_operator_commands_create_no_database_and_say_what_does(unstarted, command):
     done = unstarted.run(*command.split(), check=False)
     (line,) = done.stderr.splitlines()

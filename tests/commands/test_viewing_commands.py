@@ -5,29 +5,25 @@ import re
 import sys
 
 from harness.daemon import ROOT
-
-
-def listed(daemon, *filters):
-    return [json.loads(line) for line in daemon.run("list", "--json", *filters).stdout.splitlines()]
-
-
-def table(text):
-    return [re.split(r" {2,}", line.strip()) for line in text.splitlines()]
+from views import ids, objects, table
 
 
 def test_status_sums_up_the_daemon_and_the_queue(mixed, relay):
     mixed.sql("update email_queue set created = datetime('now', '-200 minutes') where state = 'deferred'")
     mixed.sql("update email_queue set created = datetime('now', '-3 days') where state = 'failed'")
-    counts = {"queued": 1, "sending": 0, "deferred": 1, "failed": 1, "uncertain": 1, "held": 1}
+    counts = {"queued": 1, "sending": 0, "deferred": 1, "failed": 1, "uncertain": 1, "held": 1, "scheduled": 0}
     status = json.loads(mixed.run("status", "--json").stdout)
     assert 12000 <= status.pop("oldest_waiting_seconds") < 12200
     assert {"error": "RCPT: 550 5.1.1 No such user", "count": 1} in status.pop("errors")
+    assert {each["condition"] for each in status.pop("trouble")} == {"paused", "waiting", "failed", "uncertain", "held"}
     assert status == {
         "database": str(mixed.database),
         "running": True,
         "pid": mixed.process.pid,
         "paused": True,
-        "relays": [{"name": f"127.0.0.1:{relay.port}", "state": "up", "last_error": None}],
+        "relays": [{"name": f"127.0.0.1:{relay.port}", "state": "up", "last_error": None, "last_error_time": None}],
+        "redirect_to": None,
+        "config_changed": False,
         "counts": counts,
     }
     lines = table(mixed.run("status").stdout)
@@ -46,14 +42,22 @@ def test_status_keeps_a_relays_last_error_and_sees_that_a_killed_daemon_is_down(
 def test_status_puts_the_commonest_error_first(stopped):
     for error in ("rare", "common", "common"):
         stopped.insert(state="failed", error=error)
-    assert table(stopped.run("status").stdout)[-2:] == [["2", "common"], ["1", "rare"]]
+    assert table(stopped.run("status").stdout.partition("commonest errors\n")[2])[:2] == [
+        ["2", "common"],
+        ["1", "rare"],
+    ]
 
 
 def test_list_json_is_an_object_a_line_keyed_by_column(mixed):
     mixed.stop()
-    objects = listed(mixed)
-    assert set(objects[0]) >= {"id", "state", "from_address", "to_address", "message", "retry_count", "error"}
-    assert objects == [{column: row[column] for column in objects[0]} for row in mixed.rows()]
+    listed = objects(mixed, "list")
+    columns = listed[0].keys() - {"next_try", "delivered_to", "message_id"}
+    assert columns >= {"id", "state", "from_address", "to_address", "message", "retry_count", "attempts", "error"}
+    assert [[row[name] for name in columns] for row in listed] == [
+        [row[name] for name in columns] for row in mixed.rows()
+    ]
+    assert [row["state"] for row in listed if row["next_try"]] == ["deferred"]
+    assert len({row["message_id"] for row in listed}) == len(listed)
 
 
 def test_list_is_aligned_and_has_ages_that_people_can_read(stopped):
@@ -82,22 +86,22 @@ def test_filters_combine_and_an_address_matches_only_itself(stopped):
         ("--state", "held,queued"): [bob, other],
         ("--state", "failed", "--to", "bob@example.org"): [],
     }
-    assert {filters: [row["id"] for row in listed(stopped, *filters)] for filters in expected} == expected
+    assert {filters: ids(stopped, "list", *filters) for filters in expected} == expected
 
 
 def test_an_empty_queue_is_a_sentence_or_no_json_at_all(stopped):
     assert stopped.run("list").stdout == "The queue is empty.\n"
-    assert listed(stopped) == []
+    assert objects(stopped, "list") == []
 
 
 def test_rows_with_odd_values_can_be_listed_and_shown(stopped):
     stopped.sql(
-        "insert into email_queue (from_address, to_address, subject, message, created, error)"
-        " values (null, null, cast(x'47f6' as text), x'00ff', 'yesterday', 42)"
+        "insert into email_queue (from_address, to_address, subject, message, error)"
+        " values (null, null, cast(x'47f6' as text), x'00ff', 42)"
     )
-    assert table(stopped.run("list").stdout)[1] == ["1", "queued", "?", "0", "-", "-", "Gö", "42"]
+    assert table(stopped.run("list").stdout)[1][3:] == ["0", "-", "-", "-", "Gö", "42"]
     assert json.loads(stopped.run("show", 1, "--json").stdout)["subject"] == "Gö"
-    assert ["created", "yesterday"] in table(stopped.run("show", 1).stdout)
+    assert ["error", "42"] in table(stopped.run("show", 1).stdout)
     assert ["queued", "1"] in table(stopped.run("status").stdout)
 
 
@@ -113,7 +117,7 @@ def test_show_gives_the_row_and_raw_gives_the_bytes_that_the_relay_gets(daemon, 
     daemon.run("resume")
     daemon.wait_for_event("sent")
     assert relay.mails[0].data == raw
-    assert "log" in daemon.run("show", row_id, check=False).stderr
+    assert ["outcome", "sent"] in table(daemon.run("show", row_id).stdout)
 
 
 def test_called_as_mailq_it_lists(stopped, tmp_path):
