@@ -49,7 +49,7 @@ The sections, in layers. Each uses only those above it, so the engine knows noth
 
     basics:    sendmail shortcut, vocabulary, log, addresses, settings, config loading
     mail:      message format, message preparation, routing
-    engine:    policy, schema, store, writer, scheduler, relay client, delivery, ingress
+    engine:    policy, schema, store, writer, relay health, scheduler, relay client, delivery, ingress
     features:  views, monitoring, reports, dkim, oauth, web page
     program:   sendmail, daemon, setup commands, command line
 
@@ -369,6 +369,11 @@ class Event(NamedTuple):
 Publish = Callable[[Sequence[Event]], None]
 
 
+def printable(text: str) -> str:
+    """Escape whatever could end a line or steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class UserError(Exception):
     """A mistake that the user can mend. It is shown as one line."""
 
@@ -421,11 +426,6 @@ _is_bare_word = re.compile(r"[!#-\[\]-~]+").fullmatch
 
 def describe(error: BaseException) -> str:
     return (error.strerror if isinstance(error, OSError) else None) or str(error) or type(error).__name__
-
-
-def printable(text: str) -> str:
-    """Escape whatever could end a line or steer a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @functools.lru_cache(maxsize=16)
@@ -3786,8 +3786,9 @@ class Store(Transactions):
 
 @functools.cache
 def _oldest_sql(table: Any) -> str:
-    order = table.time if table.time.index else table.id
-    oldest = table.select(table.id, table.time).order_by(order).limit(4 * BATCH).alias("oldest")
+    if table.time.index:
+        return _sql(table.select(table.id).where(table.time < _p("time")).order_by(table.time).limit(4 * BATCH))
+    oldest = table.select(table.id, table.time).order_by(table.id).limit(4 * BATCH).alias("oldest")
     return _sql(oldest.select_from(oldest.c.id).where(oldest.c.time < _p("time")))
 
 
@@ -4054,7 +4055,7 @@ class Writer:
 
 
 # ======================================================================================================================
-# SCHEDULER: which mail goes next, to which relay, and who is at fault when it is refused. It does no network I/O.
+# RELAY HEALTH: when a relay is used, probed or left alone, and who is at fault when it refuses mail. No I/O.
 # ======================================================================================================================
 
 MAX_TRANSACTION_RECIPIENTS = 50  # Amazon SES takes no more, and says so only after the dot.
@@ -4064,9 +4065,7 @@ EARLY_PROBES = Rate(10, HOUR)  # Refused probes that new mail may bring forward.
 IDLE_PROBE_INTERVAL = 900
 FEWER_CONNECTIONS_FOR = 60
 SILENCE = 10  # Seconds without a reply after which a connection no longer counts as working.
-ALONE_FOR = 2  # Seconds that other mail waits for a crash suspect, and a suspect for other mail.
 PASSED_OVER_LIMIT = 9  # A lane goes next once it has waited for this many jobs, whatever its priority.
-SENDERS_A_LOOK = 50  # Bounds the work of one search for mail. The next goes on where it stopped.
 
 
 class Clock(Protocol):
@@ -4106,10 +4105,11 @@ class Refused(NamedTuple):
     serial: int
     mail_id: int
     flow: tuple[str, str]  # The sender and subject.
-    account: str  # The envelope sender.
+    envelope_sender: str
     rows: dict[int, str]  # With their mailboxes.
     outcome: Outcome
     is_new: bool  # It has not been refused in this way before.
+    heard: float
 
 
 def run_length(run: Iterable[Refused]) -> int:
@@ -4141,6 +4141,18 @@ class Stop:
     domains: set[str] = dataclasses.field(default_factory=set)  # and the domains that they were for.
     arrivals: dict[int, float] = dataclasses.field(default_factory=dict)  # The latest new rows, and when they came.
     early_refusals: deque[float] = dataclasses.field(default_factory=lambda: deque(maxlen=EARLY_PROBES.limit))
+
+    @classmethod
+    def after(cls, run: Sequence[Refused]) -> Stop:
+        outcome = run[-1].outcome
+        # One flow's 5xx at the end of data may be about its content, which must not endanger the spare's account.
+        may_be_content = outcome.verdict is Verdict.PERMANENT and outcome.step is Step.DOT
+        fails_over = not may_be_content or len({each.flow for each in run}) > 1
+        stop = cls(outcome.symptom, fails_over, outcome.verdict is Verdict.SLOW_DOWN)
+        stop.serial = min(each.serial for each in run)
+        for each in run:
+            stop.note(each)
+        return stop
 
     def next_usual_probe(self) -> float:
         if self.probe:  # One on a silent connection must not be the last.
@@ -4182,11 +4194,12 @@ class Relay:
         self.probe_at = self.resume_at = 0.0  # When to connect, with or without mail; when a pause ends.
         self.crowded_at = -math.inf  # When it last refused one connection more.
         self.jobs: set[Job] = set()
-        self.last_taken = 0  # The serial of the latest job that it took.
-        self.uncertain_run = 0
+        self._last_taken = 0  # The serial of the latest job that it took.
+        self._uncertain_run = 0
         self.stops: dict[str, Stop] = {}  # By envelope sender, or ANY_SENDER.
-        self.runs: dict[str, list[Refused]] = {}  # The same.
-        self.disproofs: dict[str, tuple[int, float]] = {}  # By symptom: how often a taken mail has followed, and when.
+        self._runs: dict[str, list[Refused]] = {}  # The same.
+        self._unexplained: deque[Refused] = deque(maxlen=200)  # No job that was claimed since has been taken.
+        self._disproofs: dict[str, tuple[int, float]] = {}  # By symptom: how often a taken mail has followed, and when.
         self.passed_over: Counter[str] = Counter()  # By lane.
         self.last_sender: dict[str, str] = {}  # By lane.
         self._failures: Counter[Backoff] = Counter()
@@ -4220,7 +4233,7 @@ class Relay:
             self.log("relay_paused", seconds=delay, error=outcome)
         elif news is News.TOOK_MAIL:
             self._failures.clear()
-            self.uncertain_run = 0
+            self._uncertain_run = 0
         if self.state is Health.UP and before is not Health.UP:
             self._up_since = now
             self.log("relay_up")
@@ -4259,7 +4272,7 @@ class Relay:
 
     def room(self, lane: str, now: float) -> int:
         """How many recipients from this lane the next transaction may have."""
-        is_wary = self.uncertain_run >= UNCERTAIN_RUN_LIMIT
+        is_wary = self._uncertain_run >= UNCERTAIN_RUN_LIMIT
         if self.state is Health.PAUSED and any(is_wary or now - job.claimed < SILENCE for job in self.jobs):
             return 0
         if not (rate := self.settings.rate):
@@ -4271,6 +4284,86 @@ class Relay:
         yields = rate.seconds > 60 and PRIORITIES[Lane.of(lane).rank] == "low" and not is_starving
         limit = rate.limit - yields * (rate.limit // 10)
         return min(MAX_TRANSACTION_RECIPIENTS, limit - self._offered - sum(job.cost for job in self.jobs))
+
+    # Who is at fault. In these, `sender` is the envelope sender.
+
+    def stop_for(self, sender: str) -> Stop | None:
+        return self.stops.get(ANY_SENDER) or self.stops.get(sender)
+
+    def end_stop(self, key: str) -> None:
+        del self.stops[key]
+        self.log("relay_resumed", sender=key)
+
+    def took(self, job: Job, sender: str) -> None:
+        """This ends the runs and stops that began before the job did."""
+        self.learn(News.TOOK_MAIL)
+        self._last_taken = max(self._last_taken, job.serial)
+        while self._unexplained and self._unexplained[0].heard < job.claimed:
+            self._unexplained.popleft()
+        for key in (sender, ANY_SENDER):
+            run = self._runs.pop(key, [])
+            if later := [each for each in run if each.serial > job.serial]:
+                self._runs[key] = later
+            if len(later) < len(run) and key == sender and run[0].outcome.step is Step.RCPT:
+                symptom = run[0].outcome.symptom
+                self._disproofs[symptom] = (self._times_disproved(symptom) + 1, self._clock.monotonic())
+            if key in self.stops and job.serial > self.stops[key].serial:
+                self.end_stop(key)
+                if key == ANY_SENDER:
+                    self.try_now()
+
+    def _times_disproved(self, symptom: str) -> int:
+        count, when = self._disproofs.get(symptom, (0, 0.0))
+        return count if self._clock.monotonic() - when < 600 else 0
+
+    def left_uncertain(self, outcome: Outcome) -> None:
+        self._uncertain_run += 1
+        if self._uncertain_run >= UNCERTAIN_RUN_LIMIT:
+            self.learn(News.NEEDS_A_PAUSE, outcome)
+
+    def refused(self, job: Job, sender: str, outcome: Outcome, probed: Stop | None) -> list[Refused]:
+        """Weigh a refusal. Return those that are now blamed on the relay, this one last, or none."""
+        rows = {id: job.rows[id].mailbox for id, each in job.outcomes.items() if each.symptom == outcome.symptom}
+        is_new = any(symptom_mark(self.settings.label, outcome.symptom) not in job.rows[id].symptoms for id in rows)
+        stop, now = probed or self.stop_for(sender), self._clock.monotonic()
+        refused = Refused(job.serial, job.mail_id, (job.sender, job.subject), sender, rows, outcome, is_new, now)
+        if stop and (probed or stop.symptom == outcome.symptom):
+            stop.note(refused)
+            if probed:
+                stop.refuse_probe(now)
+                self.note_error(outcome)
+                self.log("relay_refusing", error=outcome, seconds=round(stop.probe_at - now))
+            return [refused]
+        blamed = {each.serial: each for key in (sender, ANY_SENDER) for each in self._extend_run(key, refused)}
+        if blamed:
+            self._unexplained.clear()
+        elif is_new:
+            self._unexplained.append(refused)
+        return sorted(blamed.values(), key=lambda each: each is refused)
+
+    def _extend_run(self, key: str, refused: Refused) -> list[Refused]:
+        """Return the refusals to be undone, if the run is now long enough to begin a stop."""
+        symptom, run = refused.outcome.symptom, self._runs.get(key, [])
+        if run and run[0].outcome.symptom != symptom:
+            if not refused.is_new:
+                return []
+            run = []
+        run = self._runs[key] = [*run[-200:], refused]
+        if len(self._runs) > 1000:  # Some lists give each mail a sender of its own.
+            del self._runs[next(each for each in self._runs if each != ANY_SENDER)]
+        # On a list with many unknown recipients, three in a row is chance. The more that shows, the more it takes.
+        needed = min(RUN_LENGTH + self._times_disproved(symptom) // 2, LONGEST_RUN)
+        is_too_narrow = key == ANY_SENDER and len({each.envelope_sender for each in run}) == 1
+        if key in self.stops or is_too_narrow or run_length(run) < needed:
+            return []
+        self.stops[key] = Stop.after(run)
+        self.note_error(refused.outcome)
+        self.log("relay_stopped", sender=key, error=refused.outcome)
+        # A job that overtook a refusal has broken its run, but may have been among the last to be taken.
+        overtaken = (each for each in self._unexplained if key in (each.envelope_sender, ANY_SENDER))
+        return [*(each for each in overtaken if each.outcome.symptom == symptom), *run]
+
+    # For others
 
     def deadlines(self) -> Iterator[float]:
         yield from (self.probe_at, self.resume_at, *(stop.next_probe() for stop in self.stops.values()))
@@ -4287,10 +4380,18 @@ class Relay:
             "state": "refusing" if refusing and state is Health.UP else state.value,
             "last_error": self.last_error or None,
             "last_error_time": sql_time(int(self.last_error_time)) if self.last_error else None,
-            "refusing": max((1 + (self.last_taken <= stop.serial) for stop in refusing), default=0),
+            "refusing": max((1 + (self._last_taken <= stop.serial) for stop in refusing), default=0),
             "slowed": bool(is_paused) or any(stop.is_slow_down for stop in refusing),
             "stops": {key: [each.symptom, each.fails_over, each.is_slow_down] for key, each in self.stops.items()},
         }
+
+
+# ======================================================================================================================
+# SCHEDULER: which mail goes next, to which relay, and which chores are due. It does no network I/O.
+# ======================================================================================================================
+
+ALONE_FOR = 2  # Seconds that other mail waits for a crash suspect, and a suspect for other mail.
+SENDERS_A_LOOK = 50  # Bounds the work of one search for mail. The next goes on where it stopped.
 
 
 class Pick(NamedTuple):
@@ -4359,11 +4460,11 @@ class Scheduler:
 
     # What goes next
 
-    def _account(self, relay: Relay, sender: str) -> str:
+    def _envelope_sender(self, relay: Relay, sender: str) -> str:
         return (relay.settings.rewrite_from or self._router.public_sender(sender)).lower()
 
     def _stop_for(self, relay: Relay, sender: str) -> Stop | None:
-        return relay.stops.get(ANY_SENDER) or relay.stops.get(self._account(relay, sender)) if relay.stops else None
+        return relay.stop_for(self._envelope_sender(relay, sender)) if relay.stops else None
 
     def _relays_of(self, lane: str) -> list[Relay]:
         _, skipped, route = Lane.of(lane)
@@ -4392,11 +4493,8 @@ class Scheduler:
         lanes = [] if ANY_SENDER in relay.stops else sorted(self._store.lanes)
         lanes.sort(key=lambda lane: (waited[lane] < PASSED_OVER_LIMIT and Lane.of(lane).rank + 1, -waited[lane]))
         for lane in lanes:
-            first = next(
-                (each for each in self._relays_of(lane) if each is relay or (each.is_open(now) and not each.stops)),
-                None,
-            )
-            if first is not relay or (room := relay.room(lane, now)) <= 0:
+            rivals = (each for each in self._relays_of(lane) if each is relay or (each.is_open(now) and not each.stops))
+            if next(rivals, None) is not relay or (room := relay.room(lane, now)) <= 0:
                 continue
             sender = None
             for sender, is_only in itertools.islice(store.senders(lane, relay.last_sender.get(lane)), SENDERS_A_LOOK):
@@ -4412,31 +4510,23 @@ class Scheduler:
         for lane in sorted(lane for lane in self._store.lanes if relay in self._relays_of(lane)):
             waiting = (sender for sender, _ in itertools.islice(store.senders(lane, None), SENDERS_A_LOOK))
             for sender in dict.fromkeys([*waiting, *(sender for sender, _ in stop.flows)]):
-                if stop in (relay.stops.get(ANY_SENDER), relay.stops.get(self._account(relay, sender))):
+                if stop in (relay.stops.get(ANY_SENDER), relay.stops.get(self._envelope_sender(relay, sender))):
                     yield lane, sender
 
     def _pick_probe(self, store: Store, relay: Relay, stop: Stop, now: float) -> Pick | None:
         """The waiting mail least like what has been refused. A probe that new mail brought forward is new mail."""
-        ids = list(stop.arrivals)
+        ids, is_early = list(stop.arrivals), now < stop.next_usual_probe()
         for lane, sender in itertools.islice(self._stopped_senders(store, relay, stop), SENDERS_A_LOOK):
             ids += store.waiting_from(lane, sender, 20 + min(stop.refusals, BATCH))
         best: list[tuple[tuple[object, ...], Pick]] = []
         for row in store.entries(dict.fromkeys(ids), "placing"):
-            lane, is_old = row.lane or "", row.id not in stop.arrivals
-            if lane and self._carrier(lane, row.sender, now) is relay and self._stop_for(relay, row.sender) is stop:
-                is_like = (
-                    (row.sender, row.subject) in stop.flows,
-                    domain_of(row.mailbox or row.recipient) in stop.domains,
-                )
-                if (room := relay.room(lane, now)) > 0:
-                    rank = (
-                        is_old and now < stop.next_usual_probe(),
-                        row.attempts > 0,
-                        sum(is_like),
-                        is_old,
-                        row.attempts,
-                    )
-                    best.append((rank, Pick(lane, row.sender, room, id=row.id, stop=stop)))
+            lane, is_new = row.lane or "", row.id in stop.arrivals
+            is_for_here = lane and self._carrier(lane, row.sender, now) is relay
+            if is_for_here and self._stop_for(relay, row.sender) is stop and (room := relay.room(lane, now)) > 0:
+                likeness = int((row.sender, row.subject) in stop.flows)
+                likeness += domain_of(row.mailbox or row.recipient) in stop.domains
+                rank = (is_early and not is_new, row.attempts > 0, likeness, not is_new, row.attempts)
+                best.append((rank, Pick(lane, row.sender, room, id=row.id, stop=stop)))
         return min(best, key=operator.itemgetter(0))[1] if best else None
 
     def _note_arrivals(self, now: float) -> None:
@@ -4444,10 +4534,8 @@ class Scheduler:
             self._store.arrivals.clear()
         while self._store.arrivals:
             id, sender = self._store.arrivals.popleft()
-            for relay in self.relays:
-                if (stop := self._stop_for(relay, sender)) and relay in self._routes.get(
-                    self._router.route(sender) or "", []
-                ):
+            for relay in self._routes.get(self._router.route(sender) or "", []):
+                if stop := self._stop_for(relay, sender):
                     stop.arrivals[id] = now
                     if len(stop.arrivals) > 100:
                         del stop.arrivals[next(iter(stop.arrivals))]
@@ -4553,30 +4641,24 @@ class Scheduler:
         if rows and self._alone[0] == -rows[0].id:
             self._alone = (None, 0)
 
-    # Who is at fault
+    # What became of a job
 
     def finish(self, relay: Relay, job: Job) -> Callable[[], None]:
         """Learn from a job's outcomes. Return the operation that records them."""
         now, label, probed = self._clock.time(), relay.settings.label, self.release(relay, job)
         sent = [id for id, outcome in job.outcomes.items() if outcome.verdict is Verdict.SENT]
-        unsent = (
-            {id: job.outcomes.get(id, UNTRIED) for id in sorted(job.rows.keys() - sent)}
-            if len(sent) < len(job.rows)
-            else {}
-        )
-        undo: list[Refused] = []
+        unsent = {id: job.outcomes.get(id, UNTRIED) for id in sorted(job.rows.keys() - sent)}
+        sender, blamed = self._envelope_sender(relay, job.sender), []
         if sent:
-            self._took(relay, job, sent, now)
+            self._log_sent(relay, job, sent, now)
+            relay.took(job, sender)
             unsent = {id: outcome._replace(symptom="") for id, outcome in unsent.items()}
-        elif uncertain := next((each for each in unsent.values() if each.verdict is Verdict.UNCERTAIN), None):
-            relay.uncertain_run += 1
-            if relay.uncertain_run >= UNCERTAIN_RUN_LIMIT:
-                relay.learn(News.NEEDS_A_PAUSE, uncertain)
+        elif uncertain := [outcome for outcome in unsent.values() if outcome.verdict is Verdict.UNCERTAIN]:
+            relay.left_uncertain(uncertain[0])
         elif evidence := [outcome for outcome in unsent.values() if outcome.symptom]:
-            outcome = min(evidence, key=lambda each: each.step is Step.RCPT)
-            undo = self._refused(relay, job, outcome, probed)
-            for id in undo[-1].rows if undo else ():
-                unsent[id] = unsent[id]._replace(verdict=Verdict.STRANDED)
+            widest = min(evidence, key=lambda outcome: outcome.step is Step.RCPT)
+            if blamed := relay.refused(job, sender, widest, probed):
+                unsent |= {id: unsent[id]._replace(verdict=Verdict.STRANDED) for id in blamed.pop().rows}
         offered = min(len(sent) + sum(bool(outcome.step) for outcome in unsent.values()), job.cost)
         if counts := bool(offered and relay.settings.rate):
             relay.count_offers([(self._clock.monotonic(), offered)])
@@ -4587,7 +4669,7 @@ class Scheduler:
                 self._store.record_sent(job, sent, label, now)
             if unsent:
                 self._store.settle(unsent, now, label, failover)
-            for each in undo[:-1]:
+            for each in blamed:
                 self._store.strand(each.rows, symptom_mark(label, each.outcome.symptom), now)
             if counts:
                 self._store.record_offer(label, offered, now)
@@ -4598,69 +4680,10 @@ class Scheduler:
         relays = self._routes.get(Lane.of(lane).route, [])
         return str(Lane.of(lane)._replace(skipped=relays.index(relay) + 1)) if relay in relays[:-1] else ""
 
-    def _took(self, relay: Relay, job: Job, ids: Sequence[int], now: float) -> None:
+    def _log_sent(self, relay: Relay, job: Job, ids: Sequence[int], now: float) -> None:
         reply, rows = job.outcomes[ids[0]].text, [(id, job.rows[id].name, job.rcpt_to[id]) for id in ids]
         fields = {"from": job.sender, "message_id": job.message_id, "relay": relay.settings.label, "reply": reply}
         self._publish([Event("sent", fields, len(ids), max(now - job.accepted, 0), rows)])
-        relay.learn(News.TOOK_MAIL)
-        relay.last_taken = max(relay.last_taken, job.serial)
-        for key in (self._account(relay, job.sender), ANY_SENDER) if relay.runs or relay.stops else ():
-            run = relay.runs.pop(key, [])
-            if later := [each for each in run if each.serial > job.serial]:
-                relay.runs[key] = later
-            if len(later) < len(run) and key != ANY_SENDER and run[0].outcome.step is Step.RCPT:
-                symptom = run[0].outcome.symptom
-                relay.disproofs[symptom] = (self._disproofs(relay, symptom) + 1, self._clock.monotonic())
-            if key in relay.stops and job.serial > relay.stops[key].serial:
-                del relay.stops[key]
-                relay.log("relay_resumed", sender=key)
-                if key == ANY_SENDER:
-                    relay.try_now()
-
-    def _disproofs(self, relay: Relay, symptom: str) -> int:
-        count, when = relay.disproofs.get(symptom, (0, 0.0))
-        return count if self._clock.monotonic() - when < 600 else 0
-
-    def _refused(self, relay: Relay, job: Job, outcome: Outcome, probed: Stop | None) -> list[Refused]:
-        """Weigh a refusal. Return those that are now blamed on the relay, this one last, or none."""
-        rows = {id: job.rows[id].mailbox for id, each in job.outcomes.items() if each.symptom == outcome.symptom}
-        mark, account = symptom_mark(relay.settings.label, outcome.symptom), self._account(relay, job.sender)
-        is_new = any(mark not in job.rows[id].symptoms for id in rows)
-        refused = Refused(job.serial, job.mail_id, (job.sender, job.subject), account, rows, outcome, is_new)
-        if (stop := probed or self._stop_for(relay, job.sender)) and (probed or stop.symptom == outcome.symptom):
-            stop.note(refused)
-            if probed:
-                stop.refuse_probe(self._clock.monotonic())
-                relay.note_error(outcome)
-                relay.log("relay_refusing", error=outcome, seconds=round(stop.probe_at - self._clock.monotonic()))
-            return [refused]
-        blamed: dict[int, Refused] = {}
-        # On a list with many unknown recipients, three in a row is chance. The more that shows, the more it takes.
-        needed = min(RUN_LENGTH + self._disproofs(relay, outcome.symptom) // 2, LONGEST_RUN)
-        for key in (account, ANY_SENDER):
-            run = relay.runs.pop(key, [])
-            if not run or run[0].outcome.symptom == outcome.symptom or is_new:
-                run = [*(each for each in run[-200:] if each.outcome.symptom == outcome.symptom), refused]
-            relay.runs[key] = run
-            is_wide_enough = key != ANY_SENDER or len({each.account for each in run}) > 1
-            if run[-1] is refused and is_wide_enough and key not in relay.stops and run_length(run) >= needed:
-                self._begin_stop(relay, key, run)
-                blamed |= {each.serial: each for each in run[:-1]}
-        if len(relay.runs) > 1000:  # Some lists give each mail a sender of its own.
-            del relay.runs[next(iter(relay.runs))]
-        return [*blamed.values(), refused] if blamed else []
-
-    def _begin_stop(self, relay: Relay, key: str, run: Sequence[Refused]) -> None:
-        outcome = run[-1].outcome
-        # One flow's 5xx at the end of data may be about its content, which must not endanger the spare's account.
-        may_be_content = outcome.verdict is Verdict.PERMANENT and outcome.step is Step.DOT
-        fails_over = not may_be_content or len({each.flow for each in run}) > 1
-        stop = relay.stops[key] = Stop(outcome.symptom, fails_over, outcome.verdict is Verdict.SLOW_DOWN)
-        stop.serial = min(each.serial for each in run)
-        for each in run:
-            stop.note(each)
-        relay.note_error(outcome)
-        relay.log("relay_stopped", sender=key, error=outcome)
 
     # What time brings
 
@@ -4672,11 +4695,10 @@ class Scheduler:
         for relay in self.relays:
             for key, stop in list(relay.stops.items()):
                 waiting = (reader.waiting_from(*each, 1) for each in self._stopped_senders(reader, relay, stop))
-                if not stop.needed_until or self.is_paused or relay.jobs or any(waiting):
+                if not stop.needed_until or self.is_paused or stop.probe or any(waiting):
                     stop.needed_until = max(stop.needed_until, now + 2)  # Its rows may be between two states.
                 elif now > stop.needed_until:
-                    del relay.stops[key]
-                    relay.log("relay_resumed", sender=key)
+                    relay.end_stop(key)
 
     def clock_has_jumped(self) -> bool:
         before, self._skew = self._skew, self._clock.time() - self._clock.monotonic()
@@ -4700,8 +4722,10 @@ class Scheduler:
                 chores.append(
                     Chore(functools.partial(Store.waiting, lane=lane), functools.partial(self._strike, relays[0]))
                 )
-        chores.append(self._forgetting(Kept, 0 if shortfall else max(queue.keep_sent, 5)))
-        if shortfall and shortfall > reader.free_bytes():
+        is_short = shortfall and shortfall > reader.free_bytes()
+        # A few mails at a time, as their zeros take room in the WAL.
+        chores.append(self._forgetting(Kept, 0 if is_short else max(queue.keep_sent, 5), most=5 if shortfall else 50))
+        if is_short:
             chores.append(Chore(Store.history_to_spare, functools.partial(store.forget, History)))
         found = [chore for chore in chores if chore.find(reader)]
         # Nothing is given up or purged before each relay has been tried, and what an outage struck has been revived.
@@ -4728,9 +4752,9 @@ class Scheduler:
         step = min(max(queue.keep_history / 24, 1), HOUR)
         yield self._forgetting(History, queue.keep_history + (self._clock.time() % step if queue.keep_history else -1))
 
-    def _forgetting(self, table: Any, age: float) -> Chore:
+    def _forgetting(self, table: Any, age: float, most: int | None = None) -> Chore:
         before = self._clock.time() - age
-        return Chore(lambda each: each.old_entries(table, before), functools.partial(self._store.forget, table))
+        return Chore(lambda each: each.old_entries(table, before)[:most], functools.partial(self._store.forget, table))
 
     def _strike(self, relay: Relay, ids: list[int]) -> None:
         """With all its relays down, due mail spends a try without a connection each."""
@@ -5871,9 +5895,10 @@ class Cycle:
         now, written = time.time(), self.reader.last_write()
         if not written:
             self._tidied = now
-        elif abs(now - self._tidy_tried) > 2 and not (self._tidying and not self._tidying.done()):
+        elif not self._tidying or self._tidying.done():
             shrink = is_short or now - written > TIDY_AFTER
-            if shrink or abs(now - self._tidied) > TIDY_WITHIN:
+            pause = TICK if is_short and self.reader.free_bytes() else 2
+            if abs(now - self._tidy_tried) > pause and (shrink or abs(now - self._tidied) > TIDY_WITHIN):
                 self._tidying = asyncio.create_task(self._tidy(shrink))
 
     async def _tidy(self, shrink: bool) -> None:
@@ -6515,8 +6540,8 @@ CONDITIONS = {
     "failed": ("Mail has failed in the last hour ({}).", "See `mailqueued list --state failed`, then retry or resend."),
     "expired": ("Failed mail was purged in the last hour.", "See `mailqueued history --state expired`."),
     "uncertain": (
-        "Mail may or may not have been delivered ({}).",
-        "Look in the relay's log, then release or delete it.",
+        "Mail is uncertain, and may or may not have been delivered ({}).",
+        "See `mailqueued list --state uncertain` and the relay's log, then release or delete it.",
     ),
     "held": ("Mail is held ({}).", "See `mailqueued list --state held`, then release or delete it."),
 }
@@ -6952,10 +6977,14 @@ def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
     is_running = UserError(f"a daemon is serving {database}; stop it, and any socket unit, first")
     with daemon_lock(database, is_running), tempfile.TemporaryDirectory(dir=database.parent) as folder:
         result, merged = Path(shutil.copyfile(backup, Path(folder, backup.name))), Path(folder, "merged", "queue.db")
-        with _views_of(result, settings) as views:
-            views.check_integrity()
-            views.doubt_every_row()
-            added = len(views.queued_ids(Selection()))
+        try:
+            with _views_of(result, settings) as views:
+                views.check_integrity()
+                views.doubt_every_row()
+                added = len(views.queued_ids(Selection()))
+        except UserError as error:
+            reason = str(error).replace(f"cannot use the database {result}: ", "").partition("; ")[0]
+            raise UserError(f"{backup} cannot be restored: {reason}") from None
         try:
             if database.exists() and database.stat().st_size:
                 merged.parent.mkdir()
