@@ -45,7 +45,7 @@ def test_mail_fails_over_and_comes_back(start, first):
     assert relay_of_new_mail(daemon) == "first"
     first.stop()
     assert relay_of_new_mail(daemon) == "second"
-    assert (daemon.metric("relay_up", relay="first"), daemon.metric("relay_up", relay="second")) == (0, 1)
+    daemon.wait_for(lambda: [daemon.metric("relay_up", relay=name) for name in ("first", "second")] == [0, 1])
     first.start()
     daemon.wait_for(lambda: daemon.metric("relay_up", relay="first"))
     assert relay_of_new_mail(daemon) == "first"
@@ -93,11 +93,12 @@ def test_a_spent_quota_does_not_delay_mail_that_the_next_can_take(start, first, 
     assert len(second.mails) == 3
 
 
-def test_a_relay_stops_counting_as_paused_once_its_mail_has_gone_elsewhere(start, first):
-    first.fault("auth", "550 5.4.5 Daily user sending limit exceeded.", times=1)
+def test_a_relay_whose_quota_is_back_stops_counting_as_paused_though_its_mail_went_elsewhere(start, first):
+    first.fault("auth", "550 5.4.5 Daily user sending limit exceeded.")
     daemon = start()
     assert relay_of_new_mail(daemon) == "second"
-    daemon.wait_for_event("relay_paused", relay="first")
+    daemon.wait_for(lambda: daemon.metric("relay_paused", relay="first") == 1)
+    first.clear_faults()
     daemon.wait_for(lambda: daemon.metric("relay_paused", relay="first") == 0)
 
 
@@ -109,7 +110,7 @@ def test_a_silent_connection_does_not_hide_an_outage(make_daemon, first, second)
     daemon.send(to="hung@example.org")
     daemon.wait_for(lambda: stall.hits)
     assert relay_of_new_mail(daemon) == "second"
-    assert daemon.metric("relay_up", relay="first") == 0
+    daemon.wait_for(lambda: daemon.metric("relay_up", relay="first") == 0)
     assert first.connections[0].is_open
 
 

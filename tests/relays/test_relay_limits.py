@@ -2,8 +2,8 @@
 
 import pytest
 from harness.relay import CLOSE, EXTENSIONS, STALL
+from scenes import ONE_TRY, held_back, linger
 
-ONE_TRY = {"queue": {"max_tries": 1}}
 RECIPIENTS = [f"user{number:02}@example.org" for number in range(12)]
 
 
@@ -98,11 +98,12 @@ def test_a_relay_that_allows_fewer_connections_gets_fewer(make_daemon, relay, st
     refusal = relay.fault(stage, action, when=lambda session: session.number != allowed)
     send_one_each(daemon)
     daemon.wait_for(lambda: stall.hits and refusal.hits)
-    assert (daemon.metric("relay_up", relay="provider"), daemon.metric("relay_paused", relay="provider")) == (1, 0)
+    daemon.wait_for(lambda: daemon.metric("relay_up", relay="provider"))
     stall.clear()
     daemon.wait_for(lambda: len(relay.mails) == len(RECIPIENTS))
     assert_each_delivered_once(daemon, relay)
     assert refusal.hits <= 20
+    assert daemon.events("relay_down") == daemon.events("relay_paused") == daemon.events("relay_stopped") == []
 
 
 def test_an_idle_connection_is_closed_with_quit(daemon, relay):
@@ -115,3 +116,17 @@ def test_a_stop_closes_connections_with_quit(daemon, relay):
     daemon.wait_for_event("sent", id=daemon.send())
     assert daemon.stop() == 0
     daemon.wait_for(lambda: all(session.commands[-1] == "QUIT" for session in relay.connections), timeout=5)
+
+
+def test_a_connection_too_many_is_not_opened_again_for_each_waiting_mail(make_daemon, relay):
+    with held_back(relay):
+        daemon = make_daemon(relay.settings(connections=2), ONE_TRY)
+        stall = relay.fault("data", STALL, when=lambda session: session.number == 1)
+        crowded = "432 4.3.2 Concurrent connections limit exceeded."
+        refusal = relay.fault("dot", crowded, when=lambda session: session.number > 1)
+        send_one_each(daemon)
+    daemon.wait_for(lambda: stall.hits and refusal.hits)
+    linger()
+    assert refusal.hits <= 3
+    stall.clear()
+    assert_each_delivered_once(daemon, relay)

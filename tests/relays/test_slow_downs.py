@@ -88,7 +88,7 @@ def test_a_refused_sender_or_recipient_fails_at_once_and_pauses_nothing(make_dae
         fault = relay.fault(stage, reply)
         row_id = daemon.send()
         (row,) = daemon.wait_for(lambda row_id=row_id: [row for row in daemon.rows(id=row_id) if row["error"]])
-        assert (row["state"], fault.hits, daemon.metric("relay_paused", relay="provider")) == ("failed", 1, 0), reply
+        assert (row["state"], fault.hits, daemon.events("relay_paused")) == ("failed", 1, []), reply
         fault.clear()
 
 
@@ -97,7 +97,7 @@ def test_a_deferred_recipient_spends_a_try_and_pauses_nothing(daemon, relay, sta
     relay.fault(stage, reply)
     daemon.send()
     daemon.wait_for_event("failed")
-    assert daemon.metric("relay_paused", relay="provider") == 0
+    assert daemon.events("relay_paused") == []
 
 
 @pytest.mark.parametrize(
