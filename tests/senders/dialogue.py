@@ -18,10 +18,19 @@ def plain(name, password):
 
 
 class Dialogue:
-    """Connects, from the loopback address `source`, and reads the `greeting`. `tls` is a context for implicit TLS."""
+    """Connects to a port, from the loopback address `source`, or to a Unix socket's path, and reads the `greeting`.
 
-    def __init__(self, port, *, source=HOST, tls=None):
-        self._use(socket.create_connection((HOST, port), PATIENCE, (source, 0)), tls)
+    `tls` is a context for implicit TLS.
+    """
+
+    def __init__(self, where, *, source=HOST, tls=None):
+        if isinstance(where, int):
+            connection = socket.create_connection((HOST, where), PATIENCE, (source, 0))
+        else:
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(PATIENCE)
+            connection.connect(str(where))
+        self._use(connection, tls)
         self.greeting = self.reply()
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""What the ingress relies on in aiosmtpd beyond its documented API. Run these first when changing its version."""
+"""The private names of aiosmtpd and asyncio that Session relies on. Run these first when changing either's version."""
 
 import ast
 import asyncio
@@ -9,29 +9,43 @@ import socket
 import textwrap
 
 import aiosmtpd.smtp
-import pytest
-from senders.dialogue import b64, plain
 
 import mailqueued
 
+RELIED_ON = {
+    "_buffer",  # of the reader
+    "_create_envelope",
+    "_create_session",
+    "_drain_helper",
+    "_handler_coroutine",
+    "_reader",
+    "_reset_timeout",
+    "_smtp_methods",
+    "_timeout_handle",
+    "_transport",  # of the reader
+    "_waiter",  # of the reader
+}
 
-def private_names(kind):
-    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind)))))
-    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)} | set(vars(kind))
+
+def private_names(*kinds):
+    names = set()
+    for kind in kinds:
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind))))
+        names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)} | set(vars(kind))
     return {name for name in names if name.startswith("_") and not name.endswith("__")}
 
 
-def test_the_session_shares_no_private_name_with_its_base_classes():
-    inherited = private_names(aiosmtpd.smtp.SMTP) | private_names(asyncio.StreamReaderProtocol)
-    assert "_reset_timeout" in inherited
-    assert private_names(mailqueued.Session) & inherited == set()
+def test_the_session_shares_just_these_private_names_with_its_base_classes():
+    """One more is a clash or a new reliance. One fewer may be an override that nothing calls any longer."""
+    streams = (asyncio.StreamReaderProtocol, asyncio.streams.FlowControlMixin, asyncio.StreamReader)
+    assert private_names(mailqueued.Session) & private_names(aiosmtpd.smtp.SMTP, *streams) == RELIED_ON
 
 
 @contextlib.asynccontextmanager
-async def greeted(kind=aiosmtpd.smtp.SMTP, **options):
+async def greeted(kind=aiosmtpd.smtp.SMTP):
     """A plain aiosmtpd server, and a function that sends it bytes and returns the next reply line."""
     near, far = socket.socketpair()
-    server = kind(None, hostname="server.test", **options)
+    server = kind(None, hostname="server.test")
     transport, _ = await asyncio.get_running_loop().connect_accepted_socket(lambda: server, far)
     reader, writer = await asyncio.open_connection(sock=near)
 
@@ -46,65 +60,81 @@ async def greeted(kind=aiosmtpd.smtp.SMTP, **options):
 
 
 def in_loop(test):
-    return functools.wraps(test)(lambda **arguments: asyncio.run(test(**arguments)))
+    return functools.wraps(test)(lambda: asyncio.run(test()))
 
 
-class Fed(aiosmtpd.smtp.SMTP):
-    """Like the session, it is handed lines through data_received, and its push writes nothing to aiosmtpd's stream."""
-
-    __dir__ = mailqueued.Session.__dir__
-
-    def __init__(self, *arguments, **options):
-        self.pushed = asyncio.Queue()
-        super().__init__(*arguments, auth_require_tls=False, authenticator=self.check_login, **options)
-
-    @staticmethod
-    def check_login(*details):
-        password = details[-1].password
-        if password == b"raise":
-            raise OSError
-        return aiosmtpd.smtp.AuthResult(success=password == b"right", handled=False)
-
-    async def push(self, status):
-        if self.session.host_name:
-            self.pushed.put_nowait(status if isinstance(status, str) else status.decode())
-        else:
-            self.session.host_name, self.session.extended_smtp = "client.test", True
-            await super().push(status)
-
-    async def codes_for(self, line):
-        self.data_received(line + b"\r\n")
-        replies = [await self.pushed.get()]
-        for _ in range(10):  # Turns of the loop, in which a second push would come.
-            await asyncio.sleep(0)
-        replies += [self.pushed.get_nowait() for _ in range(self.pushed.qsize())]
-        return [reply[:3] for reply in replies]
-
-
-def login(password):
-    return plain("app", password).encode()
-
-
-EXCHANGES = {
-    "commands": {b"NOOP": "250"},
-    "bad arguments": {b"AUTH": "501"},
-    "no command": {b"": "500", b"\r": "500", b" ": "500", b"\xff": "500", b"NOOP " + b"x" * 600: "500"},
-    "unknown commands": {b"A": "500", b"B": "500", b"C": "500", b"EXPN x": "500", b"E": "502"},
-    "AUTH PLAIN": {login("wrong"): "535", login("raise"): "500", login("right"): "235", b"AUTH PLAIN": "503"},
-    "AUTH PLAIN in two steps": {b"AUTH PLAIN": "334", login("right").split()[-1]: "235"},
-    "AUTH LOGIN": {b"AUTH LOGIN": "334", b64("app").encode(): "334", b64("right").encode(): "235"},
-    "AUTH called off": {b"AUTH LOGIN": "334", b"*": "501", b"AUTH LOGIN YXBw": "334", b"* ": "501", b"NOOP": "250"},
-    "AUTH not in base64": {b"AUTH LOGIN": "334", b"?": "501", b"AUTH PLAIN": "334", b"!": "501", b"NOOP": "250"},
-    "AUTH malformed": {b"AUTH PLAIN ?": "501", b"AUTH PLAIN YXBw": "501", b"AUTH LOGIN ?": "501", b"AUTH X": "504"},
-}
-
-
-@pytest.mark.parametrize("name", EXCHANGES)
 @in_loop
-async def test_each_line_draws_exactly_one_push(name):
-    async with greeted(Fed) as (server, _):
-        for line, code in EXCHANGES[name].items():
-            assert await server.codes_for(line) == [code], line
+async def test_a_command_comes_from_the_table_and_what_follows_it_waits_in_the_readers_buffer():
+    async with greeted() as (server, say):
+
+        async def added(argument):
+            await server.push(f"250 {argument} {server._reader._buffer.decode()}")
+
+        server._smtp_methods["HOST:"] = added
+        assert await say(b"Host: name\r\nunread") == b"250 name unread\r\n"
+        assert server._reader._transport is server.transport
+
+
+@in_loop
+async def test_each_command_resets_the_timeout():
+    class Server(aiosmtpd.smtp.SMTP):
+        resets = 0
+
+        def _reset_timeout(self, duration=None):
+            self.resets += 1
+            super()._reset_timeout(duration)
+
+    async with greeted(Server) as (server, say):
+        before = server.resets
+        await say(b"NOOP\r\n")
+        assert server.resets == before + 1
+
+
+@in_loop
+async def test_rset_makes_a_new_envelope():
+    async with greeted() as (server, say):
+        server._create_envelope = lambda: "after RSET"
+        await say(b"RSET\r\n")
+        assert server.envelope == "after RSET"
+
+
+@in_loop
+async def test_a_new_session_has_no_greeting_or_login():
+    async with greeted() as (server, say):
+        await say(b"HELO client.test\r\n")
+        fresh = server._create_session()
+        assert (server.session.host_name, fresh.host_name, bool(fresh.authenticated)) == ("client.test", None, False)
+
+
+@in_loop
+async def test_cancelling_the_handler_closes_the_connection_and_that_cancels_the_timer():
+    async with greeted() as (server, say):
+        server._handler_coroutine.cancel()
+        assert await say() == b""
+        assert server._timeout_handle.cancelled()
+
+
+@in_loop
+async def test_the_drain_helper_waits_while_writing_is_paused():
+    async with greeted() as (server, _):
+        server.pause_writing()
+        draining = asyncio.ensure_future(server._drain_helper())
+        await asyncio.sleep(0)
+        assert not draining.done()
+        server.resume_writing()
+        await draining
+
+
+@in_loop
+async def test_the_reader_has_a_waiter_between_commands_and_none_during_one():
+    async with greeted() as (server, say):
+
+        async def added(_):
+            await server.push(f"250 {server._reader._waiter}")
+
+        server._smtp_methods["X"] = added
+        assert await say(b"X\r\n") == b"250 None\r\n"
+        assert server._reader._waiter
 
 
 @in_loop

@@ -4,6 +4,8 @@ import pytest
 from senders.dialogue import plain
 from senders.ways import delivered
 
+from mailqueued import setting_keys
+
 CONFIG = """\
 # Büro
 [queue]
@@ -89,7 +91,10 @@ def test_a_config_in_another_spelling_works(save, relay, change):
         (('"127.0.0.1:0"', '"127.0.0.1"'), ["listen"]),
         (('"127.0.0.1:0"', '"tls:127.0.0.1:0"'), ["tls_cert"]),
         (("[ingress]", '[ingress]\nallow_networks = ["office"]'), ["allow_networks", "office"]),
-        (("[ingress]", '[aliases]\nroot = "ops"\n[ingress]'), ["root"]),
+        (("[ingress]", '[aliases]\nroot = "ops@"\n[ingress]'), ["root", "ops@"]),
+        (("[ingress]", "[aliases]\nroot = []\n[ingress]"), ["root", "address"]),
+        (("[ingress]", "[aliases]\nroot = 5\n[ingress]"), ["root"]),
+        (("[ingress]", '[aliases]\nfirst.last = "a@example.org"\n[ingress]'), ["first", "quotes"]),
     ],
     ids=repr,
 )
@@ -110,3 +115,47 @@ def test_a_password_file_works_as_an_editor_saves_it(make_relay, make_daemon, co
     assert client.say(plain("printer", "two words")).startswith("235 ")
     client.transact()
     assert delivered(daemon, relay)[0].user == "app"
+
+
+@pytest.mark.parametrize(
+    ("config", "relay_keys", "words"),
+    [
+        ({"aliases": {"*@*": "a@example.org"}}, {}, ["*@*", '"*"', "@domain"]),
+        ({"aliases": {"*@example.com": "a@example.org"}}, {}, ["*@example.com", "@domain"]),
+        ({"aliases": {"@*.lan": "a@example.org"}}, {}, ["@*.lan", "@domain"]),
+        ({"aliases": {"root@": "a@example.org"}}, {}, ["root@", "local name"]),
+        ({"aliases": {"root, admin": "a@example.org"}}, {}, ["root, admin", "local name"]),
+        ({"aliases": {"": "a@example.org"}}, {}, ["local name"]),
+        ({"aliases": {"root": "a@example.org", "Root": "b@example.org"}}, {}, ["Root"]),
+        ({"queue": {"redirect_to": "inbox"}}, {}, ["redirect_to", "address"]),
+        ({"queue": {"redirect_to": "a@example.org", "redirect_except": ["example.com"]}}, {}, ['"@example.com"']),
+        ({"queue": {"redirect_to": "a@example.org", "redirect_except": ["*@example.com"]}}, {}, ['"@example.com"']),
+        ({}, {"senders": ["*@example.com"]}, ["senders", '"@example.com"']),
+        ({}, {"tls_name": "relay.example.com"}, ["tls_name", "starttls"]),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_a_key_that_can_never_take_effect_is_refused_with_what_to_use(make_daemon, relay, config, relay_keys, words):
+    daemon = make_daemon(relay.settings(**relay_keys), config, start=False)
+    message = complaint(daemon)
+    assert [word for word in words if word not in message] == [], message
+
+
+@pytest.mark.parametrize("empty", ["", " "])
+def test_empty_variables_count_as_unset(make_relay, make_daemon, tmp_path, empty):
+    """Compose passes each variable that is not filled in as empty."""
+    names = {"MAILQUEUED_" + "_".join(keys).upper() for keys in setting_keys()} | {"MAILQUEUED_ALIASES_ROOT"}
+    env = dict.fromkeys(names - {"MAILQUEUED_INGRESS_LISTEN", "MAILQUEUED_METRICS_LISTEN"}, empty)
+    path = tmp_path / "password"
+    path.write_text("secret")
+    relay = make_relay(tls="starttls", users={"app": "secret"})
+    config = {"aliases": {"root": "ops@example.org"}}
+    daemon = make_daemon(relay.settings(password=None, password_file=path), config, env=env)
+    daemon.sendmail("root", input="From: app@example.com\n\nHi\n")
+    (mail,) = delivered(daemon, relay)
+    assert (mail.user, mail.recipients) == ("app", ["ops@example.org"])
+
+
+def test_an_empty_variable_turns_a_listener_off(make_daemon, relay):
+    daemon = make_daemon(relay, env={"MAILQUEUED_INGRESS_LISTEN": "", "MAILQUEUED_METRICS_LISTEN": ""})
+    assert daemon.events("listening") == []

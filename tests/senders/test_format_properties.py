@@ -5,6 +5,7 @@ import email
 import email.policy
 import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
@@ -35,11 +36,7 @@ WELL_FORMED = st.builds(
     st.lists(LINE, max_size=8),
 )
 CUTS = st.lists(st.integers(0, 100))
-REWRITING = (
-    ["root"],
-    mailqueued.Settings(queue=mailqueued.QueueSettings(), aliases={"*": "ops@example.org"}),
-    mailqueued.RelaySettings(host="localhost", rewrite_from="noreply@example.com"),
-)
+ROUTER = mailqueued.Router(mailqueued.Settings(queue=mailqueued.QueueSettings(), aliases={"*": ("ops@example.org",)}))
 
 
 def prepared(raw, smtputf8=False):
@@ -50,7 +47,13 @@ def prepared(raw, smtputf8=False):
 
 
 def downgraded(head, body):
-    return b"".join(mailqueued.seven_bit_message(mailqueued.ascii_head(head), body))
+    head, pieces = mailqueued.seven_bit_message(mailqueued.ascii_head(head), body)
+    return head + b"".join(pieces)
+
+
+def rewritten(head):
+    job = SimpleNamespace(head=head, rows={1: mailqueued.Recipient("root", "ops@example.org")}, inbox="in@example.com")
+    return ROUTER.rewrite_head(job, "noreply@example.com")
 
 
 def assert_legal(message):
@@ -68,7 +71,7 @@ def test_any_bytes_are_refused_or_made_legal(raw, smtputf8):
     with contextlib.suppress(mailqueued.BadMail):
         head, body = prepared(raw, smtputf8)
         assert_legal(head + body)
-        head = mailqueued.rewrite_head(head, *REWRITING)
+        head = rewritten(head)
         assert_legal(head + body)
         assert_legal(downgraded(head, body))
         assert downgraded(head, body).isascii()

@@ -170,6 +170,20 @@ def test_starttls_forgets_the_login(outsider, certificate):
     assert outsider.transact().startswith("530 ")
 
 
+def test_a_client_may_log_in_again_after_starttls_and_helo(outsider, certificate):
+    assert outsider.say(LOGIN).startswith("235 ")
+    outsider.start_tls(certificate.client_context)
+    assert outsider.codes("HELO cam", LOGIN) == ["250", "235"]
+    assert outsider.transact().startswith("250 ")
+
+
+def test_starttls_forgets_a_mail_that_was_begun(guarded, connect, certificate):
+    client = connect(guarded.port)
+    assert client.codes("EHLO x", "MAIL FROM:<a@example.com>", "RCPT TO:<b@example.org>") == ["250"] * 3
+    client.start_tls(certificate.client_context)
+    assert client.say("DATA").startswith("503 ")
+
+
 def test_starttls_with_an_argument_is_refused(outsider):
     assert outsider.codes("STARTTLS x", "NOOP") == ["501", "250"]
 

@@ -1,26 +1,14 @@
 """The daemon's peak memory while clients send a great deal, and while large mail is deleted."""
 
 import contextlib
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from harness.daemon import patched
 from harness.relay import STALL
 from senders.dialogue import Upload
-from senders.ways import HEAD
-
-MB = 1_000_000
-
-
-def peak_in(status):
-    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024
-
-
-def peak_memory(daemon):
-    return peak_in(Path(f"/proc/{daemon.process.pid}/status").read_text())
+from senders.ways import HEAD, MB, peak_in, peak_memory, reset_peak_memory
 
 
 def write_a_gigabyte(client):
@@ -30,7 +18,7 @@ def write_a_gigabyte(client):
 
 
 def test_a_gigabyte_of_data_with_no_line_end_does_not_raise_memory(daemon):
-    before = peak_memory(daemon)
+    before = reset_peak_memory(daemon)
     with Upload(daemon) as upload:
         write_a_gigabyte(upload)
         assert upload.finish().startswith("552 5.3.4 ")
@@ -40,7 +28,7 @@ def test_a_gigabyte_of_data_with_no_line_end_does_not_raise_memory(daemon):
 
 @pytest.mark.parametrize("lines", [[], ["EHLO client.test", "AUTH LOGIN"]], ids=["command", "login"])
 def test_a_gigabyte_with_no_line_end_outside_data_does_not_raise_memory(daemon, connect, lines):
-    before = peak_memory(daemon)
+    before = reset_peak_memory(daemon)
     client = connect(daemon.port)
     client.codes(*lines)
     with contextlib.suppress(ConnectionError):
@@ -51,7 +39,7 @@ def test_a_gigabyte_with_no_line_end_outside_data_does_not_raise_memory(daemon, 
 
 @pytest.mark.parametrize("command", [b"EHLO x", b"MAIL", b"NOOP"], ids=bytes.decode)
 def test_a_flood_of_commands_from_a_client_that_never_reads_does_not_raise_memory(daemon, connect, command):
-    before = peak_memory(daemon)
+    before = reset_peak_memory(daemon)
     client = connect(daemon.port)
     client.socket.settimeout(3)
     block = (command + b"\r\n") * (MB // len(command))
@@ -64,7 +52,7 @@ def test_a_flood_of_commands_from_a_client_that_never_reads_does_not_raise_memor
 
 def test_clients_that_fail_starttls_leave_no_buffers_behind(make_daemon, relay, connect, certificate):
     daemon = make_daemon(relay, {"ingress": {"tls_cert": certificate.cert_file, "tls_key": certificate.key_file}})
-    before, port = peak_memory(daemon), daemon.port
+    before, port = reset_peak_memory(daemon), daemon.port
     for _ in range(10):
         clients = [connect(port) for _ in range(80)]
         assert {client.say("STARTTLS")[:3] for client in clients} == {"220"}
@@ -142,7 +130,7 @@ def holding_80_mb(daemon):
 def test_large_mails_that_are_sent_at_once_are_not_deleted_in_memory(holding_80_mb, relay):
     stall = relay.fault("dot", STALL)
     daemon = holding_80_mb.start()
-    before = peak_memory(daemon)
+    before = reset_peak_memory(daemon)
     daemon.run("resume")
     daemon.wait_for(lambda: stall.hits == 8)
     with contextlib.closing(daemon.connect()) as app:

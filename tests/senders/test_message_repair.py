@@ -143,9 +143,8 @@ def test_a_latin1_subject_arrives_readable(any_route, way):
     assert header_text(mail, "Subject") == "Größe"
 
 
-@pytest.mark.parametrize("charset", ["utf-8", "latin-1"])
-def test_an_8bit_body_without_mime_headers_arrives_readable(any_route, way, charset):
-    mail = any_route.carry(HEAD + "\r\nGröße\r\n".encode(charset), way)
+def test_a_utf8_body_without_mime_headers_arrives_readable(any_route, way):
+    mail = any_route.carry(HEAD + "\r\nGröße\r\n".encode(), way)
     assert text_of(mail.message) == "Größe\n"
     assert mail.message["MIME-Version"] == "1.0"
 

@@ -247,9 +247,7 @@ def test_with_no_daemon_and_no_database_sendmail_exits_75(make_daemon, relay, ar
 def test_a_caller_with_no_config_uses_the_service_socket(make_daemon, relay, open_folder):
     path, absent = open_folder / "smtp.sock", open_folder / "absent.toml"
     daemon = make_daemon(relay, {"ingress": {"listen": [f"unix:{path}"]}})
-    daemon.program = program_after(
-        f"m.SERVICE_SOCKET = m.Endpoint('unix', '{path}'); m.SYSTEM_CONFIG = m.Path('{absent}')"
-    )
+    daemon.program = program_after(f"m.SERVICE_SOCKET = '{path}'; m.SYSTEM_CONFIG = m.Path('{absent}')")
     daemon.sendmail("-t", input=HEAD + b"\r\nHi\r\n", env={"MAILQUEUED_CONFIG": ""})
     delivered(daemon, relay)
     assert daemon.wait_for_event("accepted")["client"] == f"uid:{os.getuid()}"

@@ -128,6 +128,25 @@ def test_auth_login_with_a_name_goes_straight_to_the_password(client):
     assert client.say(b64("anything")).startswith("235 ")
 
 
+@pytest.mark.parametrize("login", [["AUTH LOGIN", b64("cam"), b64("secret")], [plain("cam", "secret")]], ids=len)
+def test_a_camera_may_log_in_after_helo(make_daemon, relay, connect, login):
+    daemon = make_daemon(relay, {"ingress": {"allow_networks": [], "user": [{"name": "cam", "password": "secret"}]}})
+    client = connect(daemon.port)
+    assert client.codes("HELO cam", *login)[-1] == "235"
+    assert client.transact().startswith("250 ")
+
+
+def test_auth_within_a_transaction_is_refused_and_the_mail_goes_on(route, client):
+    recipient = route.new_recipient()
+    lines = ["MAIL FROM:<a@example.com>", "AUTH LOGIN", f"RCPT TO:<{recipient}>", plain("a", "b"), "DATA", "Hi\r\n."]
+    assert client.codes(*lines, plain("a", "b")) == ["250", "503", "250", "503", "354", "250", "235"]
+    assert route.mail_for(recipient).sender == "a@example.com"
+
+
+def test_a_second_login_is_refused(client):
+    assert client.codes(plain("a", "b"), plain("c", "d")) == ["235", "503"]
+
+
 @pytest.mark.parametrize("password", ["anything", "", "x" * 600], ids=["short", "empty", "long"])
 def test_with_no_users_an_allowed_client_may_log_in_as_anyone(client, password):
     assert client.say(plain("anyone", password)).startswith("235 ")

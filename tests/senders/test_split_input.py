@@ -4,6 +4,7 @@ import itertools
 import re
 import socket
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from senders.dialogue import Dialogue, b64
@@ -20,7 +21,7 @@ SCRIPT = [
     ("DATA", "503"),
     ("BOGUS", "500"),
     ("AUTH LOGIN", "334"),
-    ("x" * (MAX_COMMAND + 20), "501"),
+    ("MAIL FROM:<app@example.com>", "501"),  # Not base64.
     ("AUTH LOGIN", "334"),
     (b64("app"), "334"),
     ("QUIT", "235"),  # A password in base64.
@@ -68,8 +69,25 @@ def test_a_dialogue_draws_the_same_replies_and_queues_the_same_mail_however_it_i
 
     @settings(max_examples=100)
     @example(set(OFFSETS))
+    @example({line.end() for line in re.finditer(b"\n", STREAM[:-1])})
     @given(st.sets(st.sampled_from(OFFSETS), min_size=1, max_size=40))
     def check(cuts):
         assert outcome(cuts) == whole
 
     check()
+
+
+@pytest.mark.parametrize("before", [[], ["AUTH LOGIN"]], ids=["command", "login"])
+@pytest.mark.parametrize("tail", ["MAIL FROM:<app@example.com>", "RSET"])
+def test_the_end_of_an_overlong_line_is_not_a_command(route, client, connect, before, tail):
+    bystander = connect(route.daemon.port)
+    client.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    client.codes(*before)
+    client.write(b"x" * 3 * MAX_COMMAND)
+    bystander.codes("NOOP", "NOOP")
+    client.write(f"{tail}\r\n".encode())
+    bystander.codes("NOOP", "NOOP")
+    client.write(b"QUIT\r\n")
+    codes = [reply[:3] for reply in iter(client.reply, "")]
+    assert codes[0] in ("500", "501")
+    assert codes[1:] in (["221"], [])

@@ -4,10 +4,12 @@ import email.header
 import itertools
 import re
 import sys
+from pathlib import Path
 
 from harness.daemon import RECIPIENT, ROOT, SENDER
 from senders.dialogue import Upload
 
+MB = 1_000_000
 WAYS = ("smtp", "sendmail", "sql")
 HEAD = (
     b"From: app@example.com\r\nTo: user@example.org\r\n"
@@ -70,6 +72,20 @@ def header_text(mail, name):
         return value
     words = email.header.decode_header(value)
     return "".join(data.decode("latin-1" if charset in (None, "unknown-8bit") else charset) for data, charset in words)
+
+
+def peak_in(status):
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024
+
+
+def peak_memory(daemon):
+    return peak_in(Path(f"/proc/{daemon.process.pid}/status").read_text())
+
+
+def reset_peak_memory(daemon):
+    """Return the memory in use now. The peak of compiling the program would hide a rise of 25 MB."""
+    Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")
+    return peak_memory(daemon)
 
 
 class Route:
