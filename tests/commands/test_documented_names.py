@@ -60,8 +60,7 @@ def test_the_documented_defaults_are_the_programs(load):
     def in_force(config):
         settings = load(to_toml(config))
         queue, relay = settings.queue, settings.relay[0]
-        resolved = {"max_tries": queue.tries}, {"tls": relay.security}
-        return vars(queue) | resolved[0], settings.ingress, settings.metrics, vars(relay) | resolved[1]
+        return queue, settings.ingress, settings.metrics, vars(relay) | {"tls": relay.security}
 
     bare = {"queue": {}, "ingress": {}, "metrics": {}, "relay": {"host": "smtp.example.com"}}
     defaults = load(to_toml(bare))
@@ -86,14 +85,14 @@ def test_the_example_variables_and_values_are_understood():
     settings = mailqueued.load_settings(None, variables)
     assert (settings.queue.tries, settings.queue.retry_delay) == (5, (60, 600, 3600))
     assert (settings.relay[0].oauth.client_id, settings.ingress.user[0].name) == ("abc", "app")
-    assert settings.aliases == {"root": "ops@example.com"}
+    assert settings.aliases == {"root": ("ops@example.com",)}
     for kind, parse in {"time": mailqueued.as_duration, "size": mailqueued.as_size, "rate": mailqueued.as_rate}.items():
         values = re.findall(r'`"(.+?)"`', re.search(rf"^\| {kind} \|.*", page, re.MULTILINE)[0])
         assert len(set(map(parse, values))) == len(values) > 0
 
 
 def test_the_reference_lists_exactly_the_programs_commands_and_options():
-    rows = re.findall(r"^\| `mailqueued ([a-z]+)(.*?)` \|", PAGES["commands.md"], re.MULTILINE)
+    rows = re.findall(r"^\| `mailqueued ([a-z-]+)(.*?)` \|", PAGES["commands.md"], re.MULTILINE)
     filters = set(re.findall(r"^\| `(--[a-z-]+)", PAGES["commands.md"], re.MULTILINE))
     documented = {
         command: {"--help", "--config", *re.findall(r"--[a-z-]+", usage), *(filters if "FILTER" in usage else ())}
@@ -106,7 +105,7 @@ def test_the_reference_lists_exactly_the_programs_commands_and_options():
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_and_option_on_a_page_exists(page):
     parsers = command_parsers()
-    call = r"(?:^|\$ |sudo |\| |/bin/|uv run )mailqueued(?:\.py)?(?: --config \S+)? ([a-z]+)\b([^|#;&]*)"
+    call = r"(?:^|\$ |sudo |\| |/bin/|uv run )mailqueued(?:\.py)?(?: --config \S+)? ([a-z][a-z-]+)\b([^|#;&]*)"
     for command, rest in (match for code in code_in(PAGES[page]) for match in re.findall(call, code)):
         assert command in parsers
         assert set(re.findall(r"(?<!\S)--[a-z-]+", rest)) <= options_of(parsers[command]), command
@@ -114,8 +113,8 @@ def test_every_command_and_option_on_a_page_exists(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_setting_and_variable_on_a_page_exists(page):
-    named = set(re.findall(r"`((?:queue|ingress|metrics|relay)(?:\.\w+)+)[` ]", PAGES[page]))
-    assert named - KEYS - {"queue.db", "ingress.user", "relay.oauth"} == set()
+    named = set(re.findall(r"`((?:queue|ingress|metrics|relay|notify|web|dkim)(?:\.\w+)+)[` ]", PAGES[page]))
+    assert named - KEYS - {"queue.db", "relay.env", "ingress.user", "relay.oauth"} == set()
     variables = set(re.findall(r"MAILQUEUED_(?!ALIASES_|CONFIG\b)([A-Z_]+)", PAGES[page]))
     assert variables - {key.upper().replace(".", "_") for key in KEYS} == set()
 
