@@ -1,8 +1,10 @@
-"""The one source file keeps its order."""
+"""The one source file keeps its order: sections use only earlier ones, and each part is handed what it needs."""
 
 import ast
 import re
 from pathlib import Path
+
+import pytest
 
 import mailqueued
 
@@ -12,51 +14,154 @@ BANNERS = [
     for match in re.finditer(r"^# =+\n# ([A-Z ]+): ", SOURCE, re.MULTILINE)
 ]
 ORDER = [name for _, name in BANNERS]
-STATEMENTS = ast.parse(SOURCE).body
+LAYERS = {layer: names.split(", ") for layer, names in re.findall(r"^    (\w+): +(.+)$", mailqueued.__doc__, re.M)}
+MODULE = ast.parse(SOURCE)
+
+IO_NAMES = {
+    "open",
+    "print",
+    "asyncio",
+    "os",
+    "posix",
+    "socket",
+    "ssl",
+    "select",
+    "threading",
+    "tempfile",
+    "Path",
+    "sys",
+}
+IO_NAMES |= {"apsw", "log", "log_error", "LOG", "Writer", "Disk"}
+CLOCK_NAMES = {"time", "datetime"}
+FEATURE_WORDS = {"views", "metrics", "prometheus", "notifier", "notify", "dkim", "oauth", "web", "bottle", "waitress"}
 
 
 def section_of(node):
     return next((name for line, name in reversed(BANNERS) if line < node.lineno), None)
 
 
-def names(node, context):
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)}
+def statements(*sections):
+    assert set(sections) <= set(ORDER)
+    return [node for node in MODULE.body if section_of(node) in sections]
 
 
-def definitions():
-    """The section that defines each top-level name."""
-    found = {}
-    for node in filter(section_of, STATEMENTS):
-        defined = {node.name} if hasattr(node, "name") else names(node, ast.Store)
-        found.update(dict.fromkeys(defined, section_of(node)))
+def globals_read(node):
+    """The names that a statement reads, other than those that its functions and comprehensions bind."""
+    if isinstance(node, ast.Name):
+        return {node.id} if isinstance(node.ctx, ast.Load) else set()
+    found = set().union(*map(globals_read, ast.iter_child_nodes(node)))
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) or hasattr(node, "generators"):
+        found -= bound(node) | {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
     return found
 
 
-def uses():
-    """Each section with each name that it reads, other than the local names of its functions."""
-    for node in filter(section_of, STATEMENTS):
-        local = names(node, ast.Store) | {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
-        for name in names(node, ast.Load) - local:
-            yield section_of(node), name
+def bound(node):
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+
+
+def defined(node):
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        return set().union(*map(bound, getattr(node, "targets", None) or [node.target]))
+    return {node.name} if hasattr(node, "name") else set()
+
+
+HOME = {name: section_of(node) for node in statements(*ORDER) for name in defined(node)}
+
+
+def used_by(*sections):
+    return set().union(*map(globals_read, statements(*sections)))
 
 
 def test_the_docstring_lists_the_sections_in_order():
-    listed = mailqueued.__doc__.partition("those above it:")[2]
-    assert [name.strip() for name in listed.split(",")] == ORDER
+    assert list(LAYERS) == ["basics", "mail", "engine", "features", "program"]
+    assert [name for names in LAYERS.values() for name in names] == ORDER
 
 
-def test_no_section_uses_a_later_one():
-    home = definitions()
-    assert {(user, name) for user, name in uses() if ORDER.index(home.get(name, user)) > ORDER.index(user)} == set()
+def test_no_name_is_defined_in_two_sections():
+    assert {name for node in statements(*ORDER) for name in defined(node) if HOME[name] != section_of(node)} == set()
 
 
-def test_only_the_store_uses_peewee():
-    users = {section for section, name in uses() if name in ("peewee", "fn", "SQL", "APSWDatabase", "Row")}
-    assert users == {name for name in ORDER if name.startswith("store")}
+@pytest.mark.parametrize("section", ORDER)
+def test_no_section_uses_a_later_one(section):
+    later = ORDER[ORDER.index(section) + 1 :]
+    assert {name for name in used_by(section) if HOME.get(name) in later} == set()
+
+
+def test_the_engine_names_no_feature():
+    """Not even as an attribute, a parameter or a setting, which the order of the sections would allow."""
+    nodes = [node for statement in statements(*LAYERS["engine"]) for node in ast.walk(statement)]
+    names = {getattr(node, field, None) or "" for node in nodes for field in ("id", "attr", "arg", "name")}
+    assert "Scheduler" in names
+    assert {name for name in names if FEATURE_WORDS & set(re.findall("[a-z]+", snake_case(name)))} == set()
+
+
+def snake_case(name):
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def test_only_schema_store_and_views_use_peewee():
+    peewee = {"peewee", "fn", "SQL", "APSWDatabase", "Row", "_sql"}
+    assert [section for section in ORDER if used_by(section) & peewee] == ["schema", "store", "views"]
+
+
+@pytest.mark.parametrize("section", ["policy", "scheduler"])
+def test_decisions_need_no_io_and_read_no_clock_of_their_own(section):
+    assert used_by(section) & (IO_NAMES | CLOCK_NAMES) == set()
+    nodes = [node for statement in statements(section) for node in ast.walk(statement)]
+    assert [node.lineno for node in nodes if isinstance(node, ast.AsyncFunctionDef | ast.Import | ast.ImportFrom)] == []
 
 
 def test_the_relay_client_never_sees_the_store():
-    home = definitions()
-    used = {home[name] for section, name in uses() if section == "relay client" and name in home}
-    assert "retry policy" in used
-    assert not [name for name in used if name.startswith("store") or name == "group commit"]
+    used = {HOME.get(name) for name in used_by("relay client")}
+    assert "policy" in used
+    assert used & {"schema", "store", "writer"} == set()
+
+
+# Reaching through. The daemon is not among the parts: it makes them, and hands them out.
+
+PARTS = {"Store", "Views", "Disk", "Writer", "Scheduler", "Dispatcher", "Intake", "Cycle", "Worker", "Renderer"}
+PARTS |= {"LargeMail", "Connection", "Account", "Wire", "Ingress", "Metrics", "Notifier", "WebPage"}
+
+
+def last_name(node):
+    return (getattr(node, "attr", None) or getattr(node, "id", "")).lstrip("_")
+
+
+def names_for_parts(tree):
+    """What the code calls the parts: the class's own name, and whatever is annotated with one or made by one."""
+    names = set(map(snake_case, PARTS))
+    for node in ast.walk(tree):
+        if (annotation := getattr(node, "annotation", None)) and ast.unparse(annotation).split(" | ")[0] in PARTS:
+            names.add(node.arg if isinstance(node, ast.arg) else last_name(node.target))
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call) and last_name(node.value.func) in PARTS:
+            names.update(map(last_name, node.targets))
+    return names - {""}
+
+
+def reaches(tree):
+    """Each place where code takes one part out of another."""
+    parts = names_for_parts(tree)
+    methods = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    found = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node not in methods]
+    return {
+        f"{node.lineno}: {ast.unparse(node)}" for node in found if {last_name(node), last_name(node.value)} <= parts
+    }
+
+
+def test_no_part_reaches_through_another():
+    assert set(HOME) >= PARTS
+    assert reaches(MODULE) == set()
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [
+        ("dispatcher.writer.store.accept(mail)", 2),
+        ("store = self._writer._store", 1),
+        ("def f(boss: Dispatcher | None, pen: Writer): boss.pen.must(f)", 1),
+        ("self._writer.must(self._store.accept)", 0),
+        ("ingress.store(mail)", 0),
+    ],
+)
+def test_reaching_through_is_noticed(code, count):
+    assert len(reaches(ast.parse(code))) == count

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import tempfile
-import time
 from pathlib import Path
 
 import apsw
@@ -12,11 +11,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import mailqueued
-from mailqueued import ANY_SENDER, Outcome, Selection, Verdict
+from mailqueued import ANY_SENDER, Outcome, Selection, State, Step, Verdict
 
 TRIES, DELAY, KEEP = 3, 5 * 3600, 7 * 86400
-BEFORE_THE_DOT = [Verdict.UNTRIED, Verdict.TEMPORARY, Verdict.PERMANENT, Verdict.OUTAGE]
-AFTER_THE_DOT = [Verdict.SENT, Verdict.UNCERTAIN, Verdict.TEMPORARY, Verdict.PERMANENT]
+GIVE_UP_AFTER, LONGEST_BACKOFF, RECENT_FAILURE = 5 * 86400, 900, 60
+LANE = str(mailqueued.Lane(rank=1, skipped=0, route=ANY_SENDER))
+CALENDAR = apsw.Connection(":memory:")
+MUST_BE_NAMED = ("uncertain", "scheduled")
+REFUSALS = [Verdict.TEMPORARY, Verdict.PERMANENT, Verdict.SLOW_DOWN, Verdict.STRANDED]
+BEFORE_THE_DOT = [Verdict.UNTRIED, Verdict.OUTAGE, *REFUSALS]
+AFTER_THE_DOT = [Verdict.SENT, Verdict.UNCERTAIN, *REFUSALS]
 
 
 @dataclasses.dataclass
@@ -25,15 +29,26 @@ class ModelRow:
     tries: int = 0
     tried_at: float | None = None
     outage: bool = False
+    attempts: int = 0
+    was_refused: bool = False  # Since it was last reset.
+    backs_off: bool = False
+    send_after: float = 0
+    since: float = 0  # When its age began.
 
-    def requeue(self):
-        self.state, self.tries, self.tried_at, self.outage = "queued", 0, None, False
+    def reset(self, now):
+        self.state, self.tries, self.tried_at = "queued", 0, None
+        self.outage = self.was_refused = self.backs_off = False
+        self.since = max(now, self.send_after)
 
 
 @dataclasses.dataclass
 class Flight:
-    ids: list
+    job: mailqueued.Job
     fenced: bool = False
+
+    @property
+    def ids(self):
+        return list(self.job.rows)
 
 
 class Queue(RuleBasedStateMachine):
@@ -42,19 +57,33 @@ class Queue(RuleBasedStateMachine):
         self.folder = tempfile.TemporaryDirectory()
         path = Path(self.folder.name, "queue.db")
         variables = {"MAILQUEUED_QUEUE_PATH": str(path), "MAILQUEUED_RELAY_HOST": "127.0.0.1"}
-        self.settings = mailqueued.load_settings(None, variables)
-        self.store = mailqueued.Upkeep(self.settings, create=True)
-        self.operator = mailqueued.Views(self.settings)
+        # Times that are set are obeyed to the letter, with no offers between the tries.
+        variables |= {"MAILQUEUED_QUEUE_RETRY_DELAY": f"{DELAY}s", "MAILQUEUED_QUEUE_KEEP_FAILED": f"{KEEP}s"}
+        router = mailqueued.Router(mailqueued.load_settings(None, variables))
+        self.now = 1_800_000_000
+        apsw.connection_hooks.append(self.share_the_clock)
+        self.store = mailqueued.Store(router, has_lock=True)
+        self.operator = mailqueued.Views(router)
         self.app = apsw.Connection(str(path))
+        apsw.connection_hooks.remove(self.share_the_clock)
         for connection in (self.store, self.operator, self.app):
             connection.execute("pragma synchronous = off")
-        self.now = time.time()
         self.rows = {}
+        self.history = {}
         self.flights = []
         self.paused = False
         self.last_id = 0
         self.counts = collections.Counter()
         self.commit(self.store.recover, self.now)
+
+    def share_the_clock(self, connection):
+        """Triggers and commands ask SQLite for the time."""
+
+        def datetime(moment, *modifiers):
+            arguments = [self.now, "unixepoch", *modifiers] if moment == "now" else [moment, *modifiers]
+            return CALENDAR.execute(f"select datetime({', '.join('?' * len(arguments))})", arguments).get
+
+        connection.create_scalar_function("datetime", datetime)
 
     def teardown(self):
         for connection in (self.store, self.operator, self.app):
@@ -62,8 +91,10 @@ class Queue(RuleBasedStateMachine):
         self.folder.cleanup()
 
     def commit(self, operation, *arguments):
-        with self.store.transaction():
-            return operation(*arguments)
+        self.store.begin()
+        result = operation(*arguments)
+        self.store.commit()
+        return result
 
     def in_flight(self):
         return {id for flight in self.flights for id in flight.ids}
@@ -71,8 +102,11 @@ class Queue(RuleBasedStateMachine):
     def in_state(self, *states):
         return {id: row for id, row in self.rows.items() if row.state in states}
 
-    def has_mail_to_send(self):
-        return not self.paused and bool(self.in_state("queued"))
+    def sendable(self):
+        return set() if self.paused else {id for id, row in self.in_state("queued").items() if not row.backs_off}
+
+    def leave(self, id, outcome):
+        self.history[id] = (outcome, self.rows.pop(id).attempts + (outcome == "sent"))
 
     # The daemon
 
@@ -80,32 +114,41 @@ class Queue(RuleBasedStateMachine):
     def start_with_mail_in_flight(self, held):
         for recipients in (2, 1, 1):
             self.accept(recipients)
-        self.claim([2])
-        self.claim([1])
+        self.claim(2)
+        self.claim(1)
         self.raise_fences(self.flights[:1])
         if held:
             self.command("hold", [flight.ids[0] for flight in self.flights])
 
-    @rule(recipients=st.integers(1, 3))
-    def accept(self, recipients):
+    @rule(recipients=st.integers(1, 3), wait=st.sampled_from([0, 0, 0, 3600]))
+    def accept(self, recipients, wait=0):
         addresses = [f"user{n}@example.org" for n in range(recipients)]
         mail = mailqueued.prepare(b"\r\nHi\r\n", "app@example.com", addresses, trace="by x", host="x", now=self.now)
-        assert self.commit(self.store.accept, mail, ANY_SENDER, "test") == self.last_id + 1
-        self.rows |= {self.last_id + 1 + n: ModelRow() for n in range(recipients)}
-        self.last_id += recipients
+        send_after = self.now + wait if wait else None
+        assert self.commit(self.store.accept, mail._replace(send_after=send_after), "test") == self.last_id + 1
+        for _ in addresses:
+            self.last_id += 1
+            state = "scheduled" if wait else "queued"
+            self.rows[self.last_id] = ModelRow(state, send_after=send_after or 0, since=self.now + wait)
 
-    @rule(limits=st.lists(st.integers(1, 3), min_size=1, max_size=3))
-    def claim(self, limits):
-        claims = self.commit(self.store.claim, ANY_SENDER, limits)
-        for (job, _), limit in zip(claims, limits, strict=True):
-            assert bool(job) == self.has_mail_to_send()
-            if job:
-                assert job.rows.keys() <= self.in_state("queued").keys() - self.in_flight()
-                assert 1 <= len(job.rows) <= limit
-                self.flights.append(Flight(list(job.rows)))
-                for id in job.rows:
-                    self.rows[id].state = "sending"
-        assert {more for _, more in claims} == {self.has_mail_to_send()}
+    @rule(limit=st.integers(1, 3), count=st.integers(1, 3))
+    def claim(self, limit, count=1):
+        self.commit(self.store.place, [row.id for row in self.store.unplaced(1000)], self.now)
+        senders = [sender for sender, _ in self.store.senders(LANE, None)]
+        assert senders == ["app@example.com"] * bool(self.sendable())
+        if not senders:
+            return
+        assert set(self.store.waiting(LANE)) == self.sendable()
+        jobs, has_more = self.commit(self.store.read_jobs, LANE, senders[0], None, min(count, limit), limit)
+        assert 1 <= len(jobs) <= count
+        assert sum(len(job.rows) for job in jobs) <= limit
+        for job in jobs:
+            assert job.rows.keys() <= self.sendable() - self.in_flight()
+            self.commit(self.store.mark, list(job.rows))
+            self.flights.append(Flight(job))
+            for id in job.rows:
+                self.rows[id].state = "sending"
+        assert has_more or not self.sendable()
 
     @precondition(lambda self: self.flights)
     @rule(data=st.data())
@@ -126,32 +169,40 @@ class Queue(RuleBasedStateMachine):
         verdicts = st.sampled_from(AFTER_THE_DOT if flight.fenced else BEFORE_THE_DOT)
         self.land(flight, {id: data.draw(verdicts) for id in flight.ids})
         if then_claim:
-            self.claim([3])
+            self.claim(3)
 
     def land(self, flight, verdicts):
-        unsent = {id: Outcome(each, "why") for id, each in verdicts.items() if each is not Verdict.SENT}
-        self.commit(self.store.remove, list(verdicts.keys() - unsent.keys()))
-        self.commit(self.store.settle, unsent, None, self.now)
+        outcomes = flight.job.outcomes = {id: Outcome(each, "why", Step.DATA) for id, each in verdicts.items()}
+        if sent := [id for id, each in verdicts.items() if each is Verdict.SENT]:
+            self.commit(self.store.record_sent, flight.job, sent, "relay", self.now)
+        self.commit(self.store.settle, {id: each for id, each in outcomes.items() if id not in sent}, self.now)
         self.flights.remove(flight)
-        for id in verdicts.keys() & self.rows.keys():
-            self.expect(id, verdicts[id])
+        for id, verdict in verdicts.items():
+            if id in self.rows:
+                self.expect(id, verdict)
+            elif verdict is Verdict.SENT:  # Deleted too late.
+                self.history[id] = ("sent", self.history[id][1] + 1)
 
     def expect(self, id, verdict):
         row = self.rows[id]
         if verdict is Verdict.SENT:
-            del self.rows[id]
-        elif verdict is Verdict.UNCERTAIN:
-            row.state, row.tried_at, row.outage = "uncertain", self.now, False
-            self.counts["uncertain"] += 1
-        elif row.state == "held":
-            pass
-        elif verdict is Verdict.UNTRIED:
+            return self.leave(id, "sent")
+        if row.state == "held" and verdict is not Verdict.UNCERTAIN:
+            return
+        if verdict is Verdict.UNTRIED:
             row.state = "queued"
+            return
+        is_overdue = row.was_refused and self.now - row.since > GIVE_UP_AFTER
+        row.outage = verdict is Verdict.OUTAGE
+        row.attempts, row.was_refused = row.attempts + (not row.outage), row.was_refused or not row.outage
+        if verdict is Verdict.UNCERTAIN:
+            row.state = "uncertain"
+        elif verdict in (Verdict.SLOW_DOWN, Verdict.STRANDED) and not is_overdue:
+            row.state, row.backs_off = "queued", verdict is Verdict.SLOW_DOWN
         else:
-            row.tries = TRIES if verdict is Verdict.PERMANENT else row.tries + 1
-            row.state = "failed" if row.tries == TRIES else "deferred"
-            row.tried_at, row.outage = self.now, verdict is Verdict.OUTAGE
-            self.counts["failed"] += row.state == "failed"
+            row.tries = row.tries + 1 if verdict in (Verdict.TEMPORARY, Verdict.OUTAGE) else TRIES
+            row.state, row.tried_at = "failed" if row.tries == TRIES else "deferred", self.now
+        self.counts[row.state] += 1
 
     @rule()
     def crash(self):
@@ -163,26 +214,36 @@ class Queue(RuleBasedStateMachine):
                 self.expect(id, Verdict.UNCERTAIN if flight.fenced else Verdict.UNTRIED)
         self.flights = []
 
-    @rule(seconds=st.sampled_from([60, DELAY + 2, KEEP + 2]))
+    @rule(seconds=st.sampled_from([LONGEST_BACKOFF + 1, DELAY + 2, KEEP + 2]))
     def let_time_pass(self, seconds):
         self.now += seconds
-        for find, act in [(self.store.due, self.store.requeue), (self.store.expired, self.store.purge)]:
-            while ids := find(self.now):
-                self.commit(act, ids, self.now)
-        for row in self.in_state("deferred").values():
-            if self.now - row.tried_at > DELAY:
+        while ids := self.store.due([State.QUEUED, State.SCHEDULED, State.DEFERRED, State.FAILED], self.now):
+            self.commit(self.store.wake, ids, self.now)
+        for id, row in list(self.rows.items()):
+            row.backs_off = False
+            if row.state == "scheduled" and row.send_after <= self.now:
+                row.state = "queued"
+            elif row.state == "deferred" and self.now - row.tried_at > DELAY:
                 row.state, row.outage = "queued", False
-        for id, row in self.in_state("failed").items():
-            if self.now - row.tried_at > KEEP:
-                del self.rows[id]
+            elif row.state == "failed" and self.now - row.tried_at > KEEP:
+                self.leave(id, "expired")
                 self.counts["expired"] += 1
 
     @rule()
     def end_an_outage(self):
-        self.commit(self.store.revive, self.store.marked(ANY_SENDER), self.now)
+        self.commit(self.store.revive, self.store.struck_by_outage([ANY_SENDER]), self.now)
         for row in self.in_state("deferred", "failed").values():
             if row.outage:
-                row.requeue()
+                row.state, row.tries, row.tried_at, row.outage, row.since = "queued", 0, None, False, self.now
+
+    @rule()
+    def blame_the_relay(self):
+        """A run gives back the try that a refusal spent, unless someone may have acted on the failure."""
+        self.commit(self.store.strand, list(self.rows), "", self.now)
+        for row in self.in_state("queued", "deferred", "failed").values():
+            if not row.outage and not (row.state == "failed" and self.now - row.tried_at > RECENT_FAILURE):
+                row.tries = row.tries - 1 if row.state == "deferred" else 0
+                row.state, row.backs_off = "queued", False
 
     # Operators and apps
 
@@ -195,21 +256,27 @@ class Queue(RuleBasedStateMachine):
         """No ids means --all."""
         applies_to = {
             "retry": ["queued", "deferred", "failed"],
-            "hold": ["queued", "sending", "deferred", "failed"],
-            "release": ["held", "uncertain"],
-            "delete": list(mailqueued.State),
+            "hold": ["queued", "sending", "deferred", "failed", "scheduled"],
+            "release": ["held", "uncertain", "scheduled"],
+            "delete": list(State),
         }[command]
         rows = self.in_state(*applies_to)
-        rows = {id: row for id, row in rows.items() if (id in ids if ids else row.state != "uncertain")}
-        assert self.operator.change(command, Selection(ids)) == len(rows)
+        rows = {id: row for id, row in rows.items() if (id in ids if ids else row.state not in MUST_BE_NAMED)}
+        selection = Selection(ids) if ids else Selection()
+        found, states = self.operator.ids_for(command, selection), self.operator.states_for(command, selection)
+        assert self.operator.change(command, found, states) == len(rows)
         for id, row in rows.items():
             if command == "delete":
-                del self.rows[id]
+                self.leave(id, "deleted")
             elif command == "hold":
-                row.state, row.outage = "held", False
+                row.state, row.outage, row.backs_off = "held", False, False
             else:
-                row.requeue()
-                row.state = "sending" if id in self.in_flight() else "queued"
+                row.send_after *= row.state != "scheduled"
+                row.reset(self.now)
+                if id in self.in_flight():
+                    row.state = "sending"
+                elif row.send_after > self.now:  # Held while it was scheduled.
+                    row.state = "scheduled"
 
     @rule()
     def pause_or_resume(self):
@@ -221,26 +288,36 @@ class Queue(RuleBasedStateMachine):
         self.app.execute("update email_queue set retry_count = 0, last_try_time = null")
         for row in self.rows.values():
             row.tries = 0
-        for row in self.in_state("deferred", "failed").values():
-            row.requeue()
+        for row in self.in_state("queued", "deferred", "failed").values():
+            row.reset(self.now)
 
     @precondition(lambda self: self.rows)
     @rule(data=st.data())
     def delete_by_sql(self, data):
         id = data.draw(st.sampled_from(sorted(self.rows)))
         self.app.execute("delete from email_queue where id = ?", [id])
-        del self.rows[id]
+        self.leave(id, "deleted")
 
     # What always holds
 
     @invariant()
     def rows_match_the_model(self):
-        found = self.app.execute("select id, state, retry_count from email_queue").fetchall()
-        assert sorted(found) == [(id, row.state, row.tries) for id, row in self.rows.items()]
+        found = self.app.execute("select id, state, retry_count, attempts from email_queue").fetchall()
+        assert sorted(found) == [(id, row.state, row.tries, row.attempts) for id, row in self.rows.items()]
+
+    @invariant()
+    def each_row_that_has_left_is_in_the_history(self):
+        found = self.app.execute("select id, outcome, attempts from email_history")
+        assert {id: (outcome, attempts) for id, outcome, attempts in found} == self.history
+
+    @invariant()
+    def each_row_that_waits_for_a_time_has_one(self):
+        waits = "state in ('deferred', 'failed', 'scheduled') or (state = 'queued' and lane = '')"
+        assert self.app.execute(f"select id from email_queue where due is null and ({waits})").fetchall() == []
 
     @invariant()
     def mail_that_is_stuck_says_why(self):
-        stuck = "select id from email_queue where state not in ('queued', 'sending') and error is null"
+        stuck = "select id from email_queue where state not in ('queued', 'sending', 'scheduled') and error is null"
         assert self.app.execute(stuck).fetchall() == []
 
     @invariant()
