@@ -115,7 +115,7 @@ def test_every_command_and_option_on_a_page_exists(page):
 def test_every_setting_and_variable_on_a_page_exists(page):
     named = set(re.findall(r"`((?:queue|ingress|metrics|relay|notify|web|dkim)(?:\.\w+)+)[` ]", PAGES[page]))
     assert named - KEYS - {"queue.db", "relay.env", "ingress.user", "relay.oauth"} == set()
-    variables = set(re.findall(r"MAILQUEUED_(?!ALIASES_|CONFIG\b)([A-Z_]+)", PAGES[page]))
+    variables = set(re.findall(r"MAILQUEUED_(?!ALIASES_|CONFIG\b)([A-Z_]++)(?!\*)", PAGES[page]))
     assert variables - {key.upper().replace(".", "_") for key in KEYS} == set()
 
 
