@@ -1,5 +1,6 @@
 """However a client's bytes are cut into packets, the dialogue is the same."""
 
+import contextlib
 import itertools
 import re
 import socket
@@ -85,9 +86,10 @@ def test_the_end_of_an_overlong_line_is_not_a_command(route, client, connect, be
     client.codes(*before)
     client.write(b"x" * 3 * MAX_COMMAND)
     bystander.codes("NOOP", "NOOP")
-    client.write(f"{tail}\r\n".encode())
-    bystander.codes("NOOP", "NOOP")
-    client.write(b"QUIT\r\n")
+    with contextlib.suppress(ConnectionError):  # The daemon may hang up instead.
+        client.write(f"{tail}\r\n".encode())
+        bystander.codes("NOOP", "NOOP")
+        client.write(b"QUIT\r\n")
     codes = [reply[:3] for reply in iter(client.reply, "")]
     assert codes[0] in ("500", "501")
     assert codes[1:] in (["221"], [])
