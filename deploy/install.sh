@@ -120,7 +120,7 @@ install_program() {
         echo "$wanted" >"$venv/built-with"
     fi
     # Callers of sendmail cannot write the byte code, and would compile the program on every call.
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade --compile "${source}[dkim,web]"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade --compile "${source}[dkim]"
     as_service "$program" --help >/dev/null ||
         fail "the service user cannot run $program; give --python one that is outside any home folder"
 }

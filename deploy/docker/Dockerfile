@@ -1,7 +1,7 @@
 # Build from the top of the repository: docker build -f deploy/docker/Dockerfile -t mailqueued .
 FROM python:3.13-slim AS build
 COPY pyproject.toml README.md mailqueued.py /src/
-RUN python -m venv /opt/mailqueued && /opt/mailqueued/bin/pip install --no-cache-dir '/src[dkim,web]'
+RUN python -m venv /opt/mailqueued && /opt/mailqueued/bin/pip install --no-cache-dir '/src[dkim]'
 
 FROM python:3.13-slim
 RUN groupadd --gid 10025 mailqueued \

@@ -119,7 +119,7 @@ groups:
         annotations:
           summary: Failed mail was purged on {{ $labels.instance }}
           action: >-
-            Run `mailqueued history --since 2h` to see whose mail expired, and have the sender send it anew.
+            Run `mailqueued history --state expired` to see whose mail it was, and have the sender send it anew.
 
       - alert: MailqueuedMailUncertain
         expr: last_over_time(mailqueued_queue_messages{state="uncertain"}[5m]) > 0

@@ -20,7 +20,7 @@ def wheels(tmp_path_factory):
     if run(SYSTEM_PYTHON, "-m", "venv", folder / "venv", check=False).returncode:
         pytest.skip("needs python3-venv")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    wanted = [*project["build-system"]["requires"], f"{ROOT}[dkim,web]"]
+    wanted = [*project["build-system"]["requires"], f"{ROOT}[dkim]"]
     download = run(folder / "venv/bin/pip", "download", "--dest", folder, *wanted, check=False)
     if download.returncode:
         pytest.skip(f"needs a package index: {download.stderr}")

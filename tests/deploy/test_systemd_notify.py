@@ -87,19 +87,18 @@ def test_the_watchdog_goes_hungry_while_the_cycle_is_stuck(manager, watched, tmp
     obstacle = tmp_path / "obstacle"
     watched.program = patched(f"""
         import asyncio, os
-        save_notes = mailqueued.Cycle.save_notes
+        run = mailqueued.Cycle.run
 
-        async def stuck(self):
+        async def stuck(self, recovery):
+            await recovery
             while os.path.exists({str(obstacle)!r}):
                 await asyncio.sleep(0.05)
-            await save_notes(self)
+            await run(self, asyncio.sleep(0))
 
-        mailqueued.Cycle.save_notes = stuck
+        mailqueued.Cycle.run = stuck
     """)
-    watched.start()
-    assert manager.hears("WATCHDOG=1")
-
     obstacle.touch()
+    watched.start()
     watched.wait_for(lambda: not manager.hears("WATCHDOG=1", within=SILENCE))
     assert watched.send()
     obstacle.unlink()
