@@ -104,7 +104,7 @@ def test_only_schema_store_and_views_use_peewee():
     assert [section for section in ORDER if used_by(section) & peewee] == ["schema", "store", "views"]
 
 
-@pytest.mark.parametrize("section", ["policy", "scheduler"])
+@pytest.mark.parametrize("section", ["policy", "relay health", "scheduler"])
 def test_decisions_need_no_io_and_read_no_clock_of_their_own(section):
     assert used_by(section) & (IO_NAMES | CLOCK_NAMES) == set()
     nodes = [node for statement in statements(section) for node in ast.walk(statement)]

@@ -190,7 +190,7 @@ def test_the_promises_hold_whatever_happens(tmp_path, seed):
     rates = [None, None, (3, 1), (20, 60), (50, 10 * MINUTE)]
     relays = [any_provider(rng, name, rng.choice(rates)) for name in ["main", "spare", "third"][: rng.randint(1, 3)]]
     with Simulation(tmp_path, rng, relays) as sim:
-        kinds = [UNKNOWN_USER, any_refusal(rng), dataclasses.replace(any_refusal(rng), seconds=rng.choice([0, 300]))]
+        kinds = [UNKNOWN_USER, any_refusal(rng), dataclasses.replace(any_refusal(rng), seconds=rng.choice([0, 20]))]
         for _ in range(6):
             plan_an_incident(sim, rng, relays, kinds)
             sim.run(rng.choice([20 * MINUTE, 20 * MINUTE, HOUR, 11 * HOUR]))
