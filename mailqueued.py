@@ -1268,6 +1268,9 @@ Field = tuple[bytes, bytes]  # The name in lower case, and the whole field as wr
 # A pattern that starts with one literal byte outruns `bytes.find` and `count`.
 _has_bare_cr = re.compile(rb"\r(?!\n)").search
 _DOT_LINE = re.compile(rb"\n\.")
+_EMPTY_LINE = re.compile(rb"\n(\r?\n)")
+_BINARY = re.compile(rb"(?im)^content-transfer-encoding:[ \t]*+(binary)[ \t\r]*+$")
+_has_binary_type = re.compile(rb"(?im)^content-type:\s*+(?!text/|multipart/|message/)").search
 
 
 def _has_only_crlf(data: bytes) -> bool:
@@ -1280,9 +1283,27 @@ def _has_only_crlf(data: bytes) -> bool:
     return True
 
 
+def _with_binary_encoded(data: bytes) -> Iterator[Bytes]:
+    """In a part that is `binary` and not text, CR and LF are not line ends. As base64, they are out of harm's way."""
+    done = searched = 0
+    while label := _BINARY.search(data, searched):
+        opening = data.rfind(b"\n--", max(searched - 1, 0), label.start()) + 1
+        if not (gap := _EMPTY_LINE.search(data, label.start())):
+            break
+        head, is_top, searched = data[opening : gap.end()], not (opening or searched), gap.end()
+        if len(_EMPTY_LINE.findall(head)) == 1 and (opening or is_top) and _has_binary_type(head):
+            closing = data.find(gap[1] + head.partition(b"\n")[0].rstrip(), gap.end() - len(gap[1])) if opening else -1
+            yield from (data[done : label.start(1)], b"base64", data[label.end(1) : gap.end()])
+            done = searched = max(closing, gap.end()) if closing >= 0 else len(data)
+            yield base64.encodebytes(data[gap.end() : done]).rstrip()
+    yield memoryview(data)[done:]
+
+
 def with_crlf(data: bytes) -> bytes:
     """End every line, the last included, with one CRLF."""
     if not _has_only_crlf(data):
+        if b"inary" in data or b"INARY" in data:
+            data = b"".join(_with_binary_encoded(data))
         if _has_bare_cr(data):
             data = data.replace(b"\r\r\n", b"\n").replace(CRLF, b"\n").replace(b"\r", b"\n")
         data = data.replace(b"\r", b"").replace(b"\n", CRLF)
@@ -2555,7 +2576,8 @@ _TRIGGERS = {
                  attempts, mail_id)
                 SELECT old.id, datetime('now'), 'deleted', old.from_address, old.to_address,
                     coalesce(old.mailbox, old.to_address), old.subject,
-                    (SELECT message_id FROM email_mail WHERE id = old.mail_id), old.relay, old.error,
+                    (SELECT message_id FROM email_mail WHERE id = old.mail_id), old.relay,
+                    CASE WHEN old.state = 'uncertain' THEN 'was uncertain: ' || old.error ELSE old.error END,
                     old.attempts, old.mail_id
                 FROM queue_note WHERE name = 'keeps history' AND value;
             DELETE FROM email_text WHERE old.mail_id ISNULL AND id = old.id;
@@ -5579,6 +5601,7 @@ class Worker:
         if outcome.code == 432:
             connection.abort()
             if self._dispatcher.use_fewer_connections(self.relay, outcome):
+                self._return_follower()  # Or this worker would connect again for its sake.
                 return UNTRIED
         return outcome
 
@@ -7862,7 +7885,7 @@ _MEANINGS = {
     "scheduled": "it is waiting for its time.",
     "sent": "the relay took it.",
     "expired": "it failed, and has been purged.",
-    "deleted": "it was removed from the queue without being sent.",
+    "deleted": "it was removed from the queue.",
 }
 _FACTS = {
     **{"id": "Id", "from_address": "From", "to_address": "To", "delivered_to": "Mailbox", "message_id": "Message-ID"},
