@@ -16,6 +16,8 @@ def test_everyone_gets_one_copy_of_their_own_mail_or_is_uncertain(make_daemon, r
 
     def misbehave(session):
         fault = chance.choice(FAULTS) if chance.random() < 0.03 else None
+        if session.data is not None and not unanswered and len(relay.mails) > 100:
+            fault = CLOSE  # Chance alone leaves one run in a hundred with no uncertain mail.
         if session.data is not None and fault in (CLOSE, RESET, GARBAGE):
             unanswered.extend(session.recipients)
         return fault

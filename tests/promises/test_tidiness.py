@@ -5,6 +5,7 @@ import time
 
 import pytest
 from harness.daemon import patched
+from traffic import Traffic, audit, audit_history
 
 SECRET = "a-line-that-must-not-linger"
 BODY = f"{SECRET}\n" * 20_000
@@ -86,3 +87,25 @@ def test_a_stop_leaves_no_sent_content_behind(daemon):
     daemon.wait_until_empty()
     daemon.stop()
     assert SECRET.encode() not in stored(daemon)
+
+
+def test_tidying_under_load_changes_no_row_and_fires_no_trigger(make_daemon, relay):
+    daemon = make_daemon(relay, program=patched("mailqueued.TIDY_WITHIN = 0"))
+    daemon.sql("""
+        alter table email_queue add column "their value";
+        alter table email_queue add column doubled as (id * 2);
+        create table child (id references email_queue on delete cascade);
+        create table gone (id);
+        create trigger theirs after delete on email_queue begin insert into gone values (old.id); end""")
+    for value in ("007", 7.0, b"\xff", None):
+        daemon.sql("insert into child values (?)", daemon.insert(state="held", **{'"their value"': value}))
+    held = repr(daemon.rows())
+    with Traffic(daemon.port) as traffic:
+        for _ in range(2):
+            daemon.wait_for_event("sent", id=daemon.send(to=f"secret{len(relay.mails)}@example.org", body=SECRET))
+            daemon.wait_for(lambda: SECRET.encode() not in stored(daemon))
+    daemon.wait_for(lambda: len(daemon.rows()) == 4)
+    assert repr(daemon.rows()) == held
+    assert (len(daemon.sql("select * from child")), len(daemon.sql("select * from gone"))) == (4, len(relay.recipients))
+    audit(daemon, relay, traffic.acknowledged)
+    audit_history(daemon, relay)
