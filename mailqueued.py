@@ -31,8 +31,18 @@ The life of a mail:
 3. The `Scheduler` claims rows as a `Job`, and the `Dispatcher` hands that to a `Worker`.
 4. The worker renders the job for its `Connection`, transmits it, awaits `Store.fence` and writes the dot.
 5. `judge` turns each reply into an `Outcome`, and `Scheduler.finish` weighs that as evidence about the relay.
-6. `Store.settle` moves sent rows to the history, and changes the others as `after_attempt` says. When such a row's
-   time comes, `after_wait` sends it back to step 2, or gives it up.
+6. `Store.record_sent` moves sent rows to the history. `Store.settle` changes the others as `after_attempt` says, and
+   when such a row's time comes, `after_wait` sends it back to step 2, or gives it up.
+
+Some words:
+
+    flow        the mail of one sender and subject, which is first offered in its order
+    offer       to name a recipient to a relay. It is an attempt; a try is an attempt that counts in retry_count
+    run         refusals in a row that are alike, and so point at the relay. A run begins a `Stop`
+    probe       a mail let through a stop, or a connection made with no mail, to see whether the relay works
+    strand      to undo a refusal that a run has blamed on the relay
+    revive      to undo the tries that an outage has spent
+    follower    a job that is claimed at another's fence, so that its envelope can go with the dot
 
 The daemon's tasks, on one event loop, and its threads:
 
@@ -53,8 +63,8 @@ The sections, in layers. Each uses only those above it, so the engine knows noth
     features:  views, monitoring, reports, dkim, oauth, web page
     program:   sendmail, daemon, setup commands, command line
 
-A new setting is a field in SETTINGS, a provider's wording is a hint in POLICY, and a new command is a function and
-an entry in COMMAND LINE's `argument_parser`.
+A new setting is a field in SETTINGS; see also NEED_A_RESTART, and `Store.apply_settings` if it changes waiting rows. A
+provider's wording is a hint in POLICY. A new command is a function and an entry in COMMAND LINE's `argument_parser`.
 """
 
 # ======================================================================================================================
@@ -71,7 +81,7 @@ import sys
 import time
 
 SERVICE_SOCKET = "/run/mailqueued/smtp.sock"
-SHORTCUT_LIMIT = 256 * 1024  # Bytes of arguments, and of input.
+SHORTCUT_LIMIT = 256 * 1024  # Bytes of input. For more, the imports matter little.
 
 
 class SendmailCall:
@@ -122,7 +132,8 @@ class SendmailCall:
 
 
 _called_as = [sys.argv[0].rpartition("/")[2].removesuffix(".py"), *sys.argv[1:]]
-_called_as = _called_as[_called_as[0] == "mailqueued" :]
+if _called_as[0] == "mailqueued":
+    del _called_as[0]
 EARLY_CALL = SendmailCall() if _called_as[:1] == ["sendmail"] else None
 if EARLY_CALL and EARLY_CALL.hand_over(_called_as[1:]):
     posix._exit(0)
@@ -255,7 +266,7 @@ class Verdict(enum.StrEnum):
     UNSAFE = enum.auto()  # The mail is damaged or deadly, and is held.
 
 
-class Refusal(enum.StrEnum):
+class Rejection(enum.StrEnum):
     """Why we did not accept a mail: the `reason` label of rejected_total."""
 
     ACCESS = "access"
@@ -348,7 +359,7 @@ class Job:
     content: Iterable[bytes] = ()
     # From the worker:
     outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
-    was_disconnected: bool = False
+    was_attempted: bool = False
 
     @property
     def cost(self) -> int:
@@ -385,7 +396,7 @@ class UserError(Exception):
 class BadMail(Exception):
     """Mail that cannot be taken or sent as it stands."""
 
-    def __init__(self, message: str, reason: Refusal = Refusal.CONTENT, status: str = "554 5.6.0") -> None:
+    def __init__(self, message: str, reason: Rejection = Rejection.CONTENT, status: str = "554 5.6.0") -> None:
         super().__init__(message)
         self.reason, self.reply = reason, f"{status} {printable(message)[:400]}"
 
@@ -396,6 +407,10 @@ class StoreError(Exception):
 
 class DiskFull(StoreError):
     pass
+
+
+class Vetoed(StoreError):
+    """A trigger or constraint that a user has added refuses one write. Others may work."""
 
 
 class Damaged(UserError):
@@ -553,7 +568,7 @@ def parse_address(text: str) -> str:
             and "\ufffd" not in text
         ):
             return address
-    raise BadMail(f"not a mail address: {text[:100]!r}", Refusal.ADDRESS, "553 5.1.3")
+    raise BadMail(f"not a mail address: {text[:100]!r}", Rejection.ADDRESS, "553 5.1.3")
 
 
 def ascii_domain(domain: str) -> str:
@@ -1321,7 +1336,7 @@ def split_head(data: bytes, start: int = 0, end: int = sys.maxsize) -> tuple[lis
     end = data.find(b"\n", start + MAX_HEAD, end) + 1 or end  # Far enough to know that it is too large.
     stop = cast("re.Match[bytes]", _HEAD.match(data, start, end)).end()
     if stop - start > MAX_HEAD:
-        raise BadMail(f"the header is larger than {MAX_HEAD} bytes", Refusal.SIZE, "552 5.3.4")
+        raise BadMail(f"the header is larger than {MAX_HEAD} bytes", Rejection.SIZE, "552 5.3.4")
     return fields_of(data[start:stop]), stop
 
 
@@ -1346,7 +1361,7 @@ def named_charset(data: bytes) -> str:
     """The first charset that the start of a message names, of those that a raw 8-bit header could be written in."""
     for name in _CHARSET.findall(data, 0, PIECE)[:10]:
         with contextlib.suppress(LookupError, ValueError):
-            codec = codecs.lookup(re.sub(r"(?i)^x-|^windows-(?=\d+$)|-i$", "", name.decode())).name
+            codec = codecs.lookup(re.sub(r"^x-|-i$", "", name.decode().lower()).replace("windows-874", "cp874")).name
             if not re.search("utf|ascii|escape|idna|2022", codec) and b"To: <a@b>".decode(codec) == "To: <a@b>":
                 return _SUPERSETS.get(codec, codec)
     return USUAL_CHARSET
@@ -1650,7 +1665,7 @@ def mail_time(second: int, utc_offset: int | None = None) -> str:
 
 
 def too_large(max_size: int) -> BadMail:
-    return BadMail(f"the message is larger than queue.max_size ({max_size} bytes)", Refusal.SIZE, "552 5.3.4")
+    return BadMail(f"the message is larger than queue.max_size ({max_size} bytes)", Rejection.SIZE, "552 5.3.4")
 
 
 def read_message(raw: bytes) -> tuple[bytes, list[Field], int]:
@@ -2104,7 +2119,8 @@ def judge(reply: Reply, step: Step, *, some_accepted: bool = False) -> Outcome:
         return UNTRIED
     else:
         verdict = Verdict.TEMPORARY if reply.code < 500 else Verdict.PERMANENT
-    symptom = f"{step} {reply.code} {status_of(text)}" * (verdict is Verdict.SLOW_DOWN or not _is_about_mailbox(text))
+    is_evidence = verdict is Verdict.SLOW_DOWN or not _is_about_mailbox(text)
+    symptom = f"{step} {reply.code} {status_of(text)}" if is_evidence else ""
     return Outcome(verdict, str(reply), step, reply.code, symptom)
 
 
@@ -2200,7 +2216,8 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
         return row._replace(state=State.HELD if is_held else State.QUEUED)
     is_overdue = row.backoffs > 0 and now - row.since > GIVE_UP_AFTER
     mark = symptom_mark(relay, outcome.symptom)
-    could_begin_run, way_back = mark not in row.symptoms, row.due  # Which returns a failed-over row to the first relay.
+    could_begin_run = mark not in row.symptoms
+    failback_due = row.due  # When a row that has failed over returns to the first relay.
     row = row._replace(error=str(outcome), relay=relay, outage=verdict is Verdict.OUTAGE, crashes=0, due=None)
     if verdict is not Verdict.OUTAGE:
         symptoms = (row.symptoms.replace(mark, "") + mark)[-90:]
@@ -2215,7 +2232,7 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
         case Verdict.UNCERTAIN:
             return stamped._replace(state=State.UNCERTAIN, resent=True)
         case Verdict.STRANDED if not is_overdue:
-            return (row if row.retry_count else stamped)._replace(state=State.QUEUED, due=way_back)
+            return (row if row.retry_count else stamped)._replace(state=State.QUEUED, due=failback_due)
         case Verdict.SLOW_DOWN if not is_overdue:
             due = now + REFUSAL_BACKOFF.delay(row.backoffs)
             return (row if row.retry_count else stamped)._replace(state=State.QUEUED, lane=failover, due=due)
@@ -2224,7 +2241,7 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
                 return _deferred(row, now, queue)
             if row.retry_count + 1 < queue.tries:
                 return _deferred(stamped._replace(retry_count=row.retry_count + 1), now, queue)
-    return _failed(row, now, queue, RECENT_FAILURE * could_begin_run)
+    return _failed(row, now, queue, RECENT_FAILURE if could_begin_run else 0)
 
 
 def after_wait(row: Entry, now: float, queue: QueueSettings) -> Entry | None:
@@ -2251,7 +2268,7 @@ def after_run(row: Entry, mark: str, now: float) -> Entry | None:
     is_old_failure = row.state == State.FAILED and now - (row.last_try_time or 0) > RECENT_FAILURE
     if mark not in row.symptoms or row.outage or is_old_failure:
         return None
-    return row._replace(retry_count=max(row.retry_count - 1, 0) * (row.state == State.DEFERRED)).requeued()
+    return row._replace(retry_count=max(row.retry_count - 1, 0) if row.state == State.DEFERRED else 0).requeued()
 
 
 # ======================================================================================================================
@@ -2309,7 +2326,7 @@ class Row(_Model):
     report_id = peewee.IntegerField(null=True)  # and then that report's mail_id, or 0 if there was to be none.
     inserted = _column(peewee.FloatField, "(julianday('now') - 2440587.5) * 86400")  # `created`, but exact.
     reset_time = peewee.TextField(null=True)
-    moves = _column(peewee.IntegerField, "0")  # We insert -1 and raise it with each write: the triggers let those by.
+    daemon_writes = _column(peewee.IntegerField, "0")  # We insert -1. An update that does not raise it is from outside.
     flight = _column(peewee.IntegerField, "0")  # In the daemon's hands. An operator may hold it meanwhile.
     fenced = _column(peewee.IntegerField, "0")  # In no index, so that a fence writes only its row.
     crashes = _column(peewee.IntegerField, "0")
@@ -2465,7 +2482,7 @@ def _value_rules(is_new: str) -> dict[str, str]:
     times = {name: f"{is_new} AND {time}".format(name) for name in ("last_try_time", "created", "send_after")}
     return {
         "only the daemon makes a row sending": "new.state = 'sending' AND NOT new.flight",
-        "attempts must be a whole number": "typeof(new.attempts) != 'integer'",
+        "attempts must be a whole number": "typeof(new.attempts) != 'integer' OR new.attempts NOT BETWEEN 0 AND 1e9",
         "priority must be high, normal or low": "lower(trim(new.priority)) NOT IN ('', 'high', 'normal', 'low')",
         **{f"{name} must be like 2030-01-31 09:00:00, in UTC or with an offset": rule for name, rule in times.items()},
         "send_after is more than a year ahead": "datetime(new.send_after) > datetime('now', '+366 days')",
@@ -2479,27 +2496,28 @@ _INSERT_RULES = {
     "OR new.mail_id NOTNULL",
     **_value_rules("1"),
 }
-_IN_FLIGHT = "this row is being sent just now; try again in a moment"
+_BUSY = "this row is being sent just now; try again in a moment"
 _UPDATE_RULES = {
     "id cannot be changed": "new.id != old.id",
-    _IN_FLIGHT: "old.flight AND (new.state NOT IN ('sending', 'held') OR new.priority IS NOT old.priority "
+    _BUSY: "old.flight AND (new.state NOT IN ('sending', 'held') OR new.priority IS NOT old.priority "
     "OR new.send_after IS NOT old.send_after)",
     **_value_rules("new.{0} IS NOT old.{0}"),
 }
 _EDIT_RULES = {
-    _IN_FLIGHT: "old.flight",
+    _BUSY: "old.flight",
     "the text of this mail is stored apart from its row; set message too, or insert a new row": """
         old.mail_id NOTNULL AND new.message ISNULL AND (
             old.message NOTNULL OR new.subject IS NOT old.subject OR new.content_type IS NOT old.content_type
             OR (new.from_address IS NOT old.from_address AND lower(old.content_type) LIKE 'text/%'))""",
 }
 _CONTENT_COLUMNS = ("from_address", "to_address", "subject", "message", "content_type")
-_IS_OUTSIDE = "new.moves <= old.moves"
+_OURS = "daemon_writes = daemon_writes + 1"  # So that one trigger does not set off another.
+_IS_OUTSIDE = "new.daemon_writes <= old.daemon_writes"
 _IS_RESET = """new.state = old.state AND new.state IN ('queued', 'deferred', 'failed')
     AND (new.retry_count = 0 OR new.last_try_time ISNULL)"""
 _IS_EARLY = "datetime(send_after) > datetime('now')"
 _RETIME = f"""
-    UPDATE email_queue SET moves = moves + 1, lane = NULL, created = coalesce(datetime(created), datetime('now')),
+    UPDATE email_queue SET {_OURS}, lane = NULL, created = coalesce(datetime(created), datetime('now')),
         last_try_time = datetime(last_try_time), send_after = datetime(send_after),
         due = CASE WHEN state != 'queued' OR {_IS_EARLY} THEN 0 END,
         state = CASE WHEN state IN ('queued', 'deferred', 'scheduled') AND {_IS_EARLY} THEN 'scheduled'
@@ -2512,19 +2530,19 @@ _TRIGGERS = {
     "id_given": """
         BEFORE INSERT ON email_queue WHEN new.id > 0
         BEGIN
-            SELECT RAISE(ABORT, 'mailqueued: id is that of a mail that has left, or is being sent; leave it out')
+            SELECT RAISE(ABORT, 'mailqueued: id is that of a mail that has been taken in; leave it out')
             WHERE EXISTS (SELECT 1 FROM email_history WHERE id = new.id)
-                OR EXISTS (SELECT 1 FROM email_queue WHERE id = new.id AND flight);
+                OR EXISTS (SELECT 1 FROM email_queue WHERE id = new.id AND (flight OR mail_id NOTNULL));
         END""",
     "inserted": f"""
-        AFTER INSERT ON email_queue WHEN new.moves >= 0
+        AFTER INSERT ON email_queue WHEN new.daemon_writes >= 0
         BEGIN
             {_refusals(_INSERT_RULES)}
             INSERT INTO email_text (id, message) SELECT new.id, new.message
                 WHERE length(CAST(new.message AS BLOB)) > {PIECE};
-            UPDATE email_queue SET message = NULL, moves = moves + 1
+            UPDATE email_queue SET message = NULL, {_OURS}
                 WHERE id = new.id AND length(CAST(new.message AS BLOB)) > {PIECE};
-            UPDATE email_queue SET state = 'deferred', moves = moves + 1
+            UPDATE email_queue SET state = 'deferred', {_OURS}
                 WHERE id = new.id AND new.state = 'queued' AND new.retry_count > 0 AND new.last_try_time != '';
             {_RETIME} AND (state != 'queued' OR coalesce(last_try_time, send_after) NOTNULL
                            OR created IS NOT datetime(created));
@@ -2542,7 +2560,7 @@ _TRIGGERS = {
     "reset": f"""
         AFTER UPDATE OF retry_count, last_try_time ON email_queue WHEN {_IS_OUTSIDE} AND {_IS_RESET}
         BEGIN
-            UPDATE email_queue SET moves = moves + 1, state = 'queued', lane = CASE WHEN due ISNULL THEN lane END,
+            UPDATE email_queue SET {_OURS}, state = 'queued', lane = CASE WHEN due ISNULL THEN lane END,
                 due = NULL, outage = 0, backoffs = 0, symptoms = NULL, reset_time = datetime('now')
                 WHERE id = new.id AND state != 'scheduled';
             UPDATE queue_note SET value = value + 1 WHERE name = 'resets';
@@ -2552,7 +2570,7 @@ _TRIGGERS = {
         WHEN {_IS_OUTSIDE} AND ({" OR ".join(f"new.{name} IS NOT old.{name}" for name in _CONTENT_COLUMNS)})
         BEGIN
             {_refusals(_EDIT_RULES)}
-            UPDATE email_queue SET moves = moves + 1, lane = NULL, mail_id = CASE WHEN message ISNULL THEN mail_id END,
+            UPDATE email_queue SET {_OURS}, lane = NULL, mail_id = CASE WHEN message ISNULL THEN mail_id END,
                 mailbox = CASE WHEN new.to_address IS old.to_address THEN mailbox END WHERE id = new.id;
             DELETE FROM email_seen WHERE id = old.id; {_DROP_UNUSED_MAIL("old.mail_id")}
         END""",
@@ -2839,7 +2857,7 @@ class Database:
             return DiskFull("the disk is full")
         if isinstance(error, apsw.CorruptError | apsw.NotADBError):
             return Damaged(f"the database is damaged ({error}); {_REPAIR_ADVICE}")
-        return StoreError(str(error))  # A lock, an I/O error, or a user's trigger that objects.
+        return (Vetoed if isinstance(error, apsw.ConstraintError | apsw.SQLError) else StoreError)(str(error))
 
     # The file
 
@@ -3006,7 +3024,7 @@ def _digest(*texts: str) -> bytes:
 
 def _require_effect(had_effect: bool) -> None:
     if not had_effect:
-        raise StoreError("a trigger on email_queue has skipped one of the daemon's writes")
+        raise Vetoed("a trigger on email_queue has skipped one of the daemon's writes")
 
 
 def _is(column: Any, value: Any) -> Any:
@@ -3014,7 +3032,7 @@ def _is(column: Any, value: Any) -> Any:
 
 
 def _update_rows(**values: object) -> Any:
-    return Row.update(**values, moves=fn.abs(Row.moves) + 1).where(_among_ids(Row.id))
+    return Row.update(**values, daemon_writes=fn.abs(Row.daemon_writes) + 1).where(_among_ids(Row.id))
 
 
 _IS_THIS_ROW = Row.id == _p("id")
@@ -3134,12 +3152,12 @@ class Store(Transactions):
     _SAVED |= {"last_try_time": fn.datetime(_p("last_try_time"), "unixepoch"), "error": fn.nullif(_p("error"), "")}
     _SAVE = _sql(_update_rows(**_SAVED, flight=0, fenced=0))
 
-    def entries(self, ids: Iterable[int], move: str = "delete") -> list[Entry]:
-        """Those of the rows that still exist, in a state that this move can start from."""
+    def entries(self, ids: Iterable[int], move: str | None = None) -> list[Entry]:
+        """Those of the rows that still exist, and are in a state that the `move` can start from."""
         return [
             Entry._make([decoded(each) if type(each) is bytes else each for each in row])
             for row in self._by_id(self._ENTRIES, ids)
-            if row[1] in MOVES[move]
+            if not move or row[1] in MOVES[move]
         ]
 
     def _save(self, rows: Sequence[Entry]) -> None:
@@ -3193,7 +3211,7 @@ class Store(Transactions):
     _ADD_MAIL = _sql(StoredMail.insert(**_ps(*_MAIL_VALUES)))
     _ADD_PIECE = _sql(Piece.insert(**_ps("mail_id", "start", "data")))
     _ROW_VALUES = _ps("to_address", "from_address", "mail_id", "lane", "sender", "turn", "priority", "send_after")
-    _ADD_ROW = _sql(Row.insert(**_ROW_VALUES, **_ps("subject", "created"), moves=-1))
+    _ADD_ROW = _sql(Row.insert(**_ROW_VALUES, **_ps("subject", "created"), daemon_writes=-1))
     _TEXT_TYPE = fn.coalesce(Row.content_type, "text/plain")  # On a row without `message`, it shows that SQL made it.
     _ADOPT_ROW = _sql(
         _update_rows(
@@ -3212,7 +3230,7 @@ class Store(Transactions):
             .select_extend(SQL("j.value ->> 0"), SQL("j.value ->> 1"), Row.turn + SQL("j.key + 1"), SQL("-1"))
             .from_(Row, SQL("json_each(:pairs) AS j"))
             .where(_IS_THIS_ROW),
-            [*_SHARED, Row.created, Row.content_type, Row.to_address, Row.mailbox, Row.turn, Row.moves],
+            [*_SHARED, Row.created, Row.content_type, Row.to_address, Row.mailbox, Row.turn, Row.daemon_writes],
         ).returning(Row.id)
     )
     _DROP_TEXT = _sql(LongText.delete().where(LongText.id == _p("id")))
@@ -3481,7 +3499,7 @@ class Store(Transactions):
             pairs = [(name, box) for box, name in found.items() if box != DISCARD and address_key(box) not in served]
             served.update(address_key(box) for _, box in pairs)
             name, box = pairs[0] if pairs else (row.recipient, next(iter(found), ""))
-            # A fence keeps the duplicate guard's memory of a row that goes.
+            # The duplicate guard remembers a deleted row only if it was fenced, so one about to go gets that mark.
             self._by_id(self._SET_MAILBOX, [row.id], to_address=name, mailbox=box, fenced=not pairs)
             added += self._add_siblings(row.id, pairs[1:])
             if not pairs:
@@ -3543,7 +3561,9 @@ class Store(Transactions):
         .where(_unindexed(Row.lane) == _p("lane"))
         .limit(_p("limit"))
     )
-    _ALL_SIBLINGS = _sql(Row.select(*_RECIPIENT).where(_OF_MAIL & _unindexed(Row.state).in_(MOVES["retry"][:2])))
+    _ALL_SIBLINGS = _sql(
+        Row.select(*_RECIPIENT).where(_OF_MAIL & _unindexed(Row.state).in_([State.QUEUED, State.DEFERRED]))
+    )
     _MARK = _sql(_update_rows(state=State.SENDING, flight=1))
     _UNPLACE = _sql(_update_rows(lane=None))
 
@@ -3555,23 +3575,24 @@ class Store(Transactions):
         self.router.refresh()
         jobs: list[Job] = []
         mails = self._read_mail(lane, sender, id, count)
-        for found in mails:
-            rows, (crashes, recipients, subject, *mail) = [found[:4]], found[4:]
-            if is_damaged(mail[-2]) or is_damaged(mail[-1]):
-                self.settle({found[0]: DAMAGED}, time.time())
+        is_cut_short = len(mails) == count or bool(self._damaged)
+        for first, name, mailbox, symptoms, crashes, recipients, subject, *mail in mails:
+            job, rows = Job({}, sender, decoded(subject), *mail), [(first, name, mailbox, symptoms)]
+            job.lane, job.crashes, job.inbox = lane, crashes, self.router.inbox_for(mailbox or name)
+            is_cut_short |= recipients != 1
+            if is_damaged(job.head) or is_damaged(job.body):
+                self.settle({first: DAMAGED}, time.time())
                 continue
-            job = Job({}, sender, decoded(subject), *mail)
-            job.lane, job.crashes, job.inbox = lane, crashes, self.router.inbox_for(found[2] or found[1])
             if recipients > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
                 siblings, limit = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS, room - len(jobs)
-                rows = self._all(siblings, id=found[0], mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
+                rows = self._all(siblings, id=first, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
             for row_id, name, mailbox, symptoms in rows:
                 if (mailbox or not self.router.is_plain(name)) and self.router.problem_with(name, mailbox) != "":
                     self._by_id(self._UNPLACE, [row_id])  # The aliases have changed.
                 elif not self.queue.redirect_to or self.router.inbox_for(mailbox or name) == job.inbox:
                     job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
             jobs += [job] if job.rows else []
-        return jobs, len(mails) == count or bool(self._damaged) or any(found[5] != 1 for found in mails[-1:])
+        return jobs, is_cut_short
 
     def _read_mail(self, lane: str, sender: str, id: int | None, count: int) -> list[Any]:
         """It stops after a mail with several recipients, whose other rows would come up again until they are marked."""
@@ -3580,7 +3601,7 @@ class Store(Transactions):
             with self._touching_mail_of(None):
                 for row in itertools.islice(self._one_by_one(self._NEXT_JOBS, {"lane": lane, "sender": sender}), count):
                     found.append(row)
-                    if row[5] != 1:
+                    if row[5] != 1:  # StoredMail.recipients
                         break
             return found
         for each in self.waiting_from(lane, sender, 1) if id is None else [id]:
@@ -3708,7 +3729,7 @@ class Store(Transactions):
             while ids := self._values(self._AFTER_ID, id=last_id):
                 rows, last_id = self.entries(ids, "hold"), ids[-1]
                 self._hold([row for row in rows if not is_among(row.mailbox or row.recipient, exceptions)], why)
-        redirect = json.dumps([queue.redirect_to, last_id * bool(queue.redirect_to), queue.redirect_except])
+        redirect = json.dumps([queue.redirect_to, last_id if queue.redirect_to else 0, queue.redirect_except])
         new = {"routing": routing, "timing": timing, "redirect": redirect, "keeps history": int(queue.keep_history > 0)}
         self.set_notes({name: value for name, value in new.items() if notes.get(name) != value})
 
@@ -3718,7 +3739,7 @@ class Store(Transactions):
         _sql(Row.update(due=0).where((Row.state == State.QUEUED) & (Row.due > _p("now") + REFUSAL_BACKOFF.longest))),
         _sql(Row.update(report_due=0).where(Row.report_due > _p("now") + RECENT_FAILURE)),
         _sql(
-            Row.update(created=_p("text"), reset_time=None, moves=fn.abs(Row.moves) + 1).where(
+            Row.update(created=_p("text"), reset_time=None, daemon_writes=fn.abs(Row.daemon_writes) + 1).where(
                 Row.state.in_(list(State)) & (Row.created > _p("text"))
             )
         ),
@@ -3743,7 +3764,7 @@ class Store(Transactions):
         rows = {row: after_wait(row, now, self.queue) for row in self.entries(ids, "time")}
         self._save([row for row in rows.values() if row])
         for before, row in rows.items():
-            if row and row.state == State.FAILED != before.state:
+            if row and row.state == State.FAILED and before.state != State.FAILED:
                 self._record_attempt(row, Outcome(Verdict.TEMPORARY, row.error))
         if expired := [before for before, row in rows.items() if not row]:
             self.remove([row.id for row in expired], "expired")
@@ -3755,7 +3776,9 @@ class Store(Transactions):
     _NEXT_OUTAGE_LANE = _sql(Row.select(fn.min(Row.lane)).where((Row.outage == 1) & (Row.lane > _p("lane"))))
     _STRUCK = _sql(
         Row.select(Row.id)
-        .where((Row.outage == 1) & _is(Row.lane, _p("lane")) & _unindexed(Row.state).in_(MOVES["evidence"][1:]))
+        .where(
+            (Row.outage == 1) & _is(Row.lane, _p("lane")) & _unindexed(Row.state).in_([State.DEFERRED, State.FAILED])
+        )
         .limit(BATCH)
     )
     _REVIVE = _sql(
@@ -3780,8 +3803,9 @@ class Store(Transactions):
     def unreported(self, now: float) -> list[int]:
         return sorted(self._values(self._UNREPORTED, now=now))
 
-    def head(self, mail_id: int | None) -> bytes | None:
-        return cast("bytes | None", self._value(self._HEAD, id=mail_id))
+    def head(self, row: Entry) -> bytes | None:
+        with self._touching_mail_of(row.id):
+            return None if row.id in self._damaged else cast("bytes | None", self._value(self._HEAD, id=row.mail_id))
 
     def record_report(self, ids: Sequence[int], report: Mail | None) -> None:
         queued = self.entries([self.accept(report, f"report:{ids[0]}")]) if report else []
@@ -3792,7 +3816,8 @@ class Store(Transactions):
         return self._values(_oldest_sql(table), time=sql_time(int(before)) if table is History else before)
 
     def forget(self, table: Any, ids: list[int]) -> None:
-        self._by_id(_forget_sql(table), sorted(ids))
+        for some in ([id] for id in ids) if table is Kept else [sorted(ids)]:  # A statement copies the pages it frees.
+            self._by_id(_forget_sql(table), some)
 
     def release_kept(self, most: int | None = None) -> None:
         self.forget(Kept, self.old_entries(Kept, time.time() - self.queue.keep_sent)[:most])
@@ -3881,6 +3906,7 @@ class Operation:
     submitted: float
     is_essential: bool = False
     has_client: bool = False  # Who waits for its reply, and is then likely to send more.
+    was_vetoed: bool = False
     result: object = None
 
 
@@ -4027,6 +4053,12 @@ class Writer:
         if not self._to_run_alone:
             self._waiting.extendleft(reversed(batch))
             self._to_run_alone = len(batch)
+        elif batch[0].is_essential and isinstance(error, Vetoed):  # It waits aside, so that it stops only its own mail.
+            self._to_run_alone -= 1
+            self._loop.call_later(1, self._submit, batch[0])
+            if not batch[0].was_vetoed:
+                batch[0].was_vetoed = True
+                log("store_waiting", error=error)
         elif batch[0].is_essential:
             self._waiting.appendleft(batch[0])
             raise error
@@ -4061,15 +4093,18 @@ class Writer:
     async def tidy(self, *, shrink: bool) -> bool:
         """Leave no old text in the WAL, and give free pages back, between transactions. False if kept from it."""
 
-        async def step(call: Callable[[], T]) -> T:
+        async def locked(call: Callable[[], T]) -> T:
             async with self._connection:
                 return await self._in_thread(call)
+
+        def step(call: Callable[[], T]) -> Awaitable[T]:
+            return asyncio.shield(locked(call))  # A thread cannot be cancelled, so neither can its hold on the lock.
 
         with contextlib.suppress(StoreError, Damaged):
             while shrink and await step(self._store.empty_wal) and await step(self._store.shrink):
                 await asyncio.sleep(0.02)
         with contextlib.suppress(StoreError, Damaged):
-            if self._disk.has_room():
+            if self._disk.has_room() and await step(self._store.empty_wal):  # Or each try would lengthen the WAL.
                 await step(self._store.scrub)
         with contextlib.suppress(StoreError):
             return await step(self._store.empty_wal)
@@ -4416,6 +4451,14 @@ ALONE_FOR = 2  # Seconds that other mail waits for a crash suspect, and a suspec
 SENDERS_A_LOOK = 50  # Bounds the work of one search for mail. The next goes on where it stopped.
 
 
+class Solo(NamedTuple):
+    """Who alone may start work: one who waits to start a crash suspect, or nobody while that is in flight."""
+
+    until: float = 0
+    waiter: object = None
+    suspect: int | None = None  # Its mail_id, or minus its id if it is not mail yet.
+
+
 class Pick(NamedTuple):
     """Whose mail goes next."""
 
@@ -4446,7 +4489,7 @@ class Scheduler:
         self._skew = clock.time() - clock.monotonic()
         self._next_poll = 0.0
         self._intake_began = -math.inf
-        self._alone: tuple[object, float] = (None, 0)  # Who alone may start work, and until when.
+        self._solo = Solo()
 
     def configure(self, router: Router, reader: Store) -> None:
         """Take these settings. What is known of a relay that keeps its name stays known."""
@@ -4513,7 +4556,7 @@ class Scheduler:
             if stop.next_probe() <= now and (probe := self._pick_probe(store, relay, stop, now)):
                 return probe
         lanes = [] if ANY_SENDER in relay.stops else sorted(self._store.lanes)
-        lanes.sort(key=lambda lane: (waited[lane] < PASSED_OVER_LIMIT and Lane.of(lane).rank + 1, -waited[lane]))
+        lanes.sort(key=lambda lane: (Lane.of(lane).rank if waited[lane] < PASSED_OVER_LIMIT else -1, -waited[lane]))
         for lane in lanes:
             rivals = (each for each in self._relays_of(lane) if each is relay or (each.is_open(now) and not each.stops))
             if next(rivals, None) is not relay or (room := relay.room(lane, now)) <= 0:
@@ -4566,7 +4609,7 @@ class Scheduler:
         return self._pick(store, relay) is not None
 
     def claim(self, relay: Relay, count: int) -> list[Job]:
-        """Take up to so many jobs in flight. Each must come back to `finish`, or to `release` if the commit fails."""
+        """Take up to so many jobs in flight. Each must come back to `finish`, or to `unclaim` if the commit fails."""
         jobs: list[Job] = []
         try:
             for _ in range(count + BATCH):  # Some rows turn out to be damaged, or to need placing anew.
@@ -4587,7 +4630,7 @@ class Scheduler:
                     self._store.lanes.discard(pick.lane)
         except Exception:
             for job in jobs:
-                self.release(relay, job)
+                self.unclaim(relay, job)
             raise
         return jobs
 
@@ -4610,11 +4653,11 @@ class Scheduler:
             if stop := self._stop_for(earlier, job.sender):
                 stop.needed_until = job.claimed + HOUR  # Mail that fails over does not wait, but the stop is in use.
 
-    def release(self, relay: Relay, job: Job) -> Stop | None:
+    def unclaim(self, relay: Relay, job: Job) -> Stop | None:
         """Forget that a job is in flight, and return the stop that it was a probe for."""
         relay.jobs.discard(job)
-        if self._alone[0] == job.mail_id:
-            self._alone = (None, 0)
+        if self._solo.suspect == job.mail_id:
+            self._solo = Solo()
         for stop in relay.stops.values():
             if stop.probe is job:
                 stop.probe = None
@@ -4624,18 +4667,15 @@ class Scheduler:
     # Crash suspects
 
     def _may_start(self, who: object, suspect: int | None) -> bool:
-        """A suspect goes alone, so that the next crash is telling. Nothing waits long for a silent connection.
-
-        `suspect` is its mail_id, or minus its id if it is not mail yet.
-        """
+        """A suspect goes alone, so that the next crash is telling. Nothing waits long for a silent connection."""
         now = self._clock.monotonic()
-        if now < self._alone[1] and self._alone[0] is not who:
+        if now < self._solo.until and self._solo.waiter is not who:
             return False
         if suspect is None:
             return True
         began = [self._intake_began, *(job.claimed for relay in self.relays for job in relay.jobs)]
         is_quiet = now - max(began) > ALONE_FOR
-        self._alone = (suspect if is_quiet else who, now + ALONE_FOR)
+        self._solo = Solo(now + ALONE_FOR, suspect=suspect) if is_quiet else Solo(now + ALONE_FOR, waiter=who)
         if is_quiet:
             self._store.set_notes({"alone": suspect})
         return is_quiet
@@ -4650,7 +4690,7 @@ class Scheduler:
         rows = [row for row in rows if row.mail_id is None]
         if not has_room:
             is_ready = any(relay.state is Health.UP and not relay.jobs for relay in self.relays)
-            rows = rows[: is_ready and not (self.is_paused or self.may_have_mail)]
+            rows = rows[:1] if is_ready and not (self.is_paused or self.may_have_mail) else []
         suspects = [row for row in rows if row.crashes >= SUSPECT_CRASHES][:1]
         if not (rows and self._may_start(self, -suspects[0].id if suspects else None)):
             return [], bool(placed)
@@ -4660,14 +4700,14 @@ class Scheduler:
 
     def end_intake(self, rows: Sequence[Unplaced]) -> None:
         self._intake_began = -math.inf
-        if rows and self._alone[0] == -rows[0].id:
-            self._alone = (None, 0)
+        if rows and self._solo.suspect == -rows[0].id:
+            self._solo = Solo()
 
     # What became of a job
 
     def finish(self, relay: Relay, job: Job) -> Callable[[], None]:
         """Learn from a job's outcomes. Return the operation that records them."""
-        now, label, probed = self._clock.time(), relay.settings.label, self.release(relay, job)
+        now, label, probed = self._clock.time(), relay.settings.label, self.unclaim(relay, job)
         sent = [id for id, outcome in job.outcomes.items() if outcome.verdict is Verdict.SENT]
         unsent = {id: job.outcomes.get(id, UNTRIED) for id in sorted(job.rows.keys() - sent)}
         sender, blamed = self._envelope_sender(relay, job.sender), []
@@ -4703,7 +4743,10 @@ class Scheduler:
         return str(Lane.of(lane)._replace(skipped=relays.index(relay) + 1)) if relay in relays[:-1] else ""
 
     def _log_sent(self, relay: Relay, job: Job, ids: Sequence[int], now: float) -> None:
-        reply, rows = job.outcomes[ids[0]].text, [(id, job.rows[id].name, job.rcpt_to[id]) for id in ids]
+        reply, rows = (
+            job.outcomes[ids[0]].text,
+            [(id, job.rows[id].name, job.inbox or job.rows[id].mailbox) for id in ids],
+        )
         fields = {"from": job.sender, "message_id": job.message_id, "relay": relay.settings.label, "reply": reply}
         self._publish([Event("sent", fields, len(ids), max(now - job.accepted, 0), rows)])
 
@@ -5238,7 +5281,7 @@ class Connection:
     async def _offer(self, job: Job, recipients: Sequence[str], refusals: dict[str, Outcome]) -> Outcome | None:
         """Go through the envelope. None means that the relay now wants the content."""
         # A relay that hangs up may drop its earlier replies. Asking one thing at a time shows what it objects to.
-        pipelining = bool(self.announced) or ("PIPELINING" in self.extensions and not job.was_disconnected)
+        pipelining = bool(self.announced) or ("PIPELINING" in self.extensions and not job.was_attempted)
         if pipelining and not self.announced:
             self.wire.write(self._envelope(job))
         self.announced = None
@@ -5257,7 +5300,7 @@ class Connection:
             try:
                 reply = await answer(Step.RCPT)
             except Abandoned as ended:
-                if ended.outcome.verdict is Verdict.DISCONNECTED and not job.was_disconnected:
+                if ended.outcome.verdict is Verdict.DISCONNECTED and not job.was_attempted:
                     raise
                 refusals[recipient] = ended.outcome
                 raise Abandoned(UNTRIED) from None  # The others have done nothing wrong.
@@ -5587,14 +5630,14 @@ class Worker:
             for id, address in job.rcpt_to.items():
                 if outcome := self._weigh(connection, job, outcomes[address]):
                     job.outcomes[id] = outcome
-            job.was_disconnected, job.content = True, ()
+            job.was_attempted, job.content = True, ()
         return len(job.outcomes) == len(job.rows)
 
     def _weigh(self, connection: Connection, job: Job, outcome: Outcome) -> Outcome | None:
         """None asks for another go at once, on a new connection."""
         if outcome.verdict is Verdict.DISCONNECTED:
-            return outcome._replace(verdict=Verdict.TEMPORARY) if job.was_disconnected and not self.is_retired else None
-        if outcome.code >= 500 and job.is_report and not job.mail_from:
+            return outcome._replace(verdict=Verdict.TEMPORARY) if job.was_attempted and not self.is_retired else None
+        if outcome.code >= 500 and not job.mail_from and job.sender != NULL_SENDER:  # A report.
             self._account.refuses_null_sender |= outcome.step is not Step.RCPT  # There, the recipient may be at fault.
             job.is_report = False  # So that it goes with a sender.
             return None
@@ -5694,7 +5737,7 @@ class Dispatcher:
     def after_commit(self, succeeded: bool) -> None:
         for worker, job in self._claimed:
             if not succeeded:
-                self._scheduler.release(worker.relay, job)
+                self._scheduler.unclaim(worker.relay, job)
                 self._idle[worker.relay] += [worker] * worker.is_idle
             elif worker.is_retired:
                 self.finish(worker.relay, job)
@@ -5943,7 +5986,7 @@ _HTTP_WORDS = ("GET", "POST", "PUT", "OPTIONS", "CONNECT", "HOST:")
 _has_status = re.compile(r"3\d\d |220 |\d{3} \d\.\d").match
 _PATH = re.compile(r'<((?:[^<>"]++|"(?:\\.|[^"\\])*+")*+)(?:>+|$)')
 _is_bare_path = re.compile(r'(FROM|TO):<([^<>"@ ][^<>" ]*+)>').fullmatch
-_PARAMETERS = {"FROM": {"SIZE", "BODY", "SMTPUTF8", "AUTH", "RET", "ENVID"}, "TO": {"NOTIFY", "ORCPT"}}
+_ENVELOPE_PARAMETERS = {"FROM": {"SIZE", "BODY", "SMTPUTF8", "AUTH", "RET", "ENVID"}, "TO": {"NOTIFY", "ORCPT"}}
 
 
 def parse_path(keyword: str, argument: str) -> tuple[str, dict[str, str]]:
@@ -5952,7 +5995,7 @@ def parse_path(keyword: str, argument: str) -> tuple[str, dict[str, str]]:
         return parse_address(usual[2]), {}
     word, colon, rest = argument.partition(":")
     if not colon or word.strip().upper() != keyword:
-        raise BadMail(f"expected {keyword}:<address>", Refusal.ADDRESS, "501 5.5.4")
+        raise BadMail(f"expected {keyword}:<address>", Rejection.ADDRESS, "501 5.5.4")
     rest = rest.strip(" \t")
     match = _PATH.search(rest)
     if match and not (match.start() and re.search(r"@.*=|^[^\"]*@", rest[: match.start()])):
@@ -5965,8 +6008,8 @@ def parse_path(keyword: str, argument: str) -> tuple[str, dict[str, str]]:
     parameters = {}
     for word in rest.split():
         name, _, parameters[name] = word.upper().partition("=")
-        if name not in _PARAMETERS[keyword]:
-            raise BadMail(f"unknown parameter {name[:50]!r}", Refusal.ADDRESS, "555 5.5.4")
+        if name not in _ENVELOPE_PARAMETERS[keyword]:
+            raise BadMail(f"unknown parameter {name[:50]!r}", Rejection.ADDRESS, "555 5.5.4")
     return (NULL_SENDER if keyword == "FROM" and not path else parse_address(path)), parameters
 
 
@@ -6181,12 +6224,12 @@ class Session(aiosmtpd.smtp.SMTP):
         self._trusted = False
         self._login_failures = 0
         self._refused: dict[
-            Refusal, tuple[str, int]
+            Rejection, tuple[str, int]
         ] = {}  # This transaction's first reply, and count, for each reason.
         self._upload: tuple[Upload, asyncio.Future[None]] | None = None  # From the 354 to the end of the data.
         self._reads_on = False  # The command in hand reads the next input itself.
         self._is_midline = False
-        self._is_storing = False  # From there to the reply.
+        self._is_storing = False  # From the end of the data to the reply.
         self._heard = time.monotonic()
         super().__init__(
             _NoHooks(),
@@ -6219,7 +6262,7 @@ class Session(aiosmtpd.smtp.SMTP):
         if ingress.is_stopping:
             self.leave_unless_storing()
         elif len(ingress.sessions) > ingress.settings.max_connections:
-            self._hang_up(self._refusal(Refusal.CONNECTIONS, "421 4.3.2 Too many connections; try again later"))
+            self._hang_up(self._reject(Rejection.CONNECTIONS, "421 4.3.2 Too many connections; try again later"))
 
     def connection_lost(self, error: Exception | None) -> None:
         self._hang_up("")
@@ -6241,7 +6284,7 @@ class Session(aiosmtpd.smtp.SMTP):
 
     def _answer_at_once(self, line: bytes) -> bool:
         """A lone MAIL or RCPT, while aiosmtpd waits for a command. Waking its loop for each costs MEASURE."""
-        is_lone = line.find(b"\n") == len(line) - 1 < MAX_COMMAND and line.startswith((b"MAIL ", b"RCPT "))
+        is_lone = line.startswith((b"MAIL ", b"RCPT ")) and line.find(b"\n", 0, MAX_COMMAND) == len(line) - 1
         is_between_commands = cast(Any, self._reader)._waiter and not (
             self._reads_on or self._is_midline or self._unread
         )
@@ -6305,22 +6348,22 @@ class Session(aiosmtpd.smtp.SMTP):
         else:
             self._hang_up("421 4.4.2 Idle for too long")
 
-    # Refusals
+    # Rejections
 
     async def handle_exception(self, error: Exception) -> str:
         return self._reply_to(error)
 
     def _reply_to(self, error: Exception) -> str:
         if isinstance(error, BadMail):
-            return self._refusal(error.reason, error.reply)
+            return self._reject(error.reason, error.reply)
         if isinstance(error, DiskFull):
-            return self._refusal(Refusal.DISK, "452 4.3.1 Not enough disk space; try again later")
+            return self._reject(Rejection.DISK, "452 4.3.1 Not enough disk space; try again later")
         if isinstance(error, StoreError):
-            return self._refusal(Refusal.INTERNAL, "451 4.3.0 The queue is busy or unavailable; try again later")
+            return self._reject(Rejection.INTERNAL, "451 4.3.0 The queue is busy or unavailable; try again later")
         log_error("serving a client", error)
-        return self._refusal(Refusal.INTERNAL, "451 4.3.0 Internal error; try again later")
+        return self._reject(Rejection.INTERNAL, "451 4.3.0 Internal error; try again later")
 
-    def _refusal(self, reason: Refusal, reply: str, count: int = 1) -> str:
+    def _reject(self, reason: Rejection, reply: str, count: int = 1) -> str:
         fields = {"reason": reason, "client": self._client, "from": self.envelope.mail_from or "", "reply": reply[:400]}
         self._ingress.publish([Event("rejected", fields | ({"recipients": count} if count > 1 else {}), count)])
         LOG.flush()
@@ -6330,12 +6373,12 @@ class Session(aiosmtpd.smtp.SMTP):
         """A transaction has ended. However many of its recipients were refused, that makes one line for each reason."""
         while self._refused:
             reason, (reply, count) = self._refused.popitem()
-            self._refusal(reason, reply, count)
+            self._reject(reason, reply, count)
         return super()._create_envelope()
 
     async def _refuse_http(self, _: str | None) -> None:
         """A web page can aim a request at this port, and put SMTP in its body."""
-        self._hang_up(self._refusal(Refusal.ACCESS, "421 4.7.0 This is an SMTP port"))
+        self._hang_up(self._reject(Rejection.ACCESS, "421 4.7.0 This is an SMTP port"))
         await self._reply("")
 
     # Greeting, TLS and login
@@ -6391,7 +6434,7 @@ class Session(aiosmtpd.smtp.SMTP):
         if not self._may_log_in:
             needs_tls = self._ingress.settings.user
             reply = "538 5.7.11 Use STARTTLS before AUTH" if needs_tls else "554 5.7.1 Not in ingress.allow_networks"
-            return await self._reply(self._refusal(Refusal.ACCESS, reply))
+            return await self._reply(self._reject(Rejection.ACCESS, reply))
         if self.envelope.mail_from is not None:
             return await self._reply("503 5.5.1 AUTH cannot come within a transaction")
         mechanism, _, response = (arg or "").partition(" ")
@@ -6420,7 +6463,7 @@ class Session(aiosmtpd.smtp.SMTP):
             return aiosmtpd.smtp.AuthResult(success=True)
         self._login_failures += 1
         reply = "454 4.7.0 Too many failed logins; try again later" if verdict is None else "535 5.7.8 Login refused"
-        return aiosmtpd.smtp.AuthResult(success=False, handled=False, message=self._refusal(Refusal.LOGIN, reply))
+        return aiosmtpd.smtp.AuthResult(success=False, handled=False, message=self._reject(Rejection.LOGIN, reply))
 
     # A mail
 
@@ -6434,8 +6477,8 @@ class Session(aiosmtpd.smtp.SMTP):
         try:
             if not (self._trusted or self._user):
                 if self._ingress.settings.user:
-                    raise BadMail("Authentication required", Refusal.ACCESS, "530 5.7.0")
-                raise BadMail("This client is not in ingress.allow_networks", Refusal.ACCESS, "554 5.7.1")
+                    raise BadMail("Authentication required", Rejection.ACCESS, "530 5.7.0")
+                raise BadMail("This client is not in ingress.allow_networks", Rejection.ACCESS, "554 5.7.1")
             if self.envelope.mail_from is not None:
                 return "503 5.5.1 MAIL was already given"
             sender, parameters = parse_path("FROM", argument)
@@ -6456,7 +6499,7 @@ class Session(aiosmtpd.smtp.SMTP):
             return "503 5.5.1 MAIL comes first"
         try:
             if len(self.envelope.rcpt_tos) >= self._ingress.settings.max_recipients:
-                raise BadMail("Too many recipients", Refusal.RECIPIENTS, "452 4.5.3")
+                raise BadMail("Too many recipients", Rejection.RECIPIENTS, "452 4.5.3")
             self.envelope.rcpt_tos.append(parse_path("TO", argument)[0])
         except BadMail as error:
             first, count = self._refused.get(error.reason, (error.reply, 0))
@@ -6871,8 +6914,9 @@ class Views(Store):
         for at in range(0, len(ids), BATCH):
             with self.transaction():
                 began = time.monotonic()
-                self._by_id(statement, ids[at : at + BATCH])
-                changed += self._changed
+                for id in ids[at : at + BATCH]:  # A statement keeps a copy in memory of each page that it changes.
+                    self._by_id(statement, [id])
+                    changed += self._changed
             time.sleep(max((time.monotonic() - began) / 2, 0.003))  # The daemon's turn at the lock.
         return changed
 
@@ -6913,6 +6957,10 @@ class Views(Store):
     # Restoring
 
     _SEQUENCES = "SELECT name, seq FROM {}.sqlite_sequence"
+    _CLASH = """
+        SELECT 1 FROM backup.email_queue AS old JOIN backup.email_mail AS mail ON mail.id = old.mail_id
+        WHERE mail.message_id != coalesce((SELECT message_id FROM main.email_mail WHERE id = mail.id),
+                                          (SELECT message_id FROM main.email_history WHERE id = old.id)) LIMIT 1"""
     _DOUBT = "restored from a backup, and may have been sent since"
 
     def doubt_every_row(self) -> None:
@@ -6921,9 +6969,14 @@ class Views(Store):
         error = fn.iif(
             Row.state == State.HELD, Row.error, SQL(f"'{self._DOUBT}' || coalesce('; before: ' || error, '')")
         )
-        cleared = {**dict.fromkeys(["flight", "fenced", "outage"], 0), **dict.fromkeys(["lane", "due", "report_due"])}
+        cleared = {
+            **dict.fromkeys(["flight", "fenced", "outage"], 0),
+            **dict.fromkeys(["lane", "due", "report_due", "report_id"]),
+        }
         with self.transaction():
-            self._all(_sql(Row.update(state=state, error=error, moves=fn.abs(Row.moves) + 1, **cleared)))
+            self._all(
+                _sql(Row.update(state=state, error=error, daemon_writes=fn.abs(Row.daemon_writes) + 1, **cleared))
+            )
 
     def skip_ids(self) -> None:
         """For a backup that stands alone. Nobody knows how many ids were given out after it was made."""
@@ -6941,6 +6994,7 @@ class Views(Store):
         self._all("ATTACH :file AS backup", file=str(backup))
         self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
         is_same = self.notes()["origin"] == self._value("SELECT value FROM backup.queue_note WHERE name = 'origin'")
+        is_same = is_same and bool(self.notes()["origin"] or not self._all(self._CLASH))  # Format 1 had no origin.
         here, there = (dict(self._all(self._SEQUENCES.format(each))) for each in ("main", "backup"))
         # The ids of another database mean other mail, so they are moved past ours.
         row_gap, mail_gap = (0 if is_same else here.get(name, 0) for name in ("email_queue", "email_mail"))
@@ -6948,7 +7002,7 @@ class Views(Store):
         needed = f"+ {mail_gap} IN (SELECT mail_id FROM main.email_queue EXCEPT SELECT id FROM main.email_mail)"
         with self.transaction():
             self._copy_from_backup("email_text", unknown, id=row_gap)
-            added = self._copy_from_backup("email_queue", unknown, id=row_gap, mail_id=mail_gap, report_id=mail_gap)
+            added = self._copy_from_backup("email_queue", unknown, id=row_gap, mail_id=mail_gap)
             self._copy_from_backup("email_history", unknown, id=row_gap, mail_id=mail_gap)
             self._copy_from_backup("email_piece", f"mail_id {needed}", id=None, mail_id=mail_gap)
             self._copy_from_backup("email_mail", f"id {needed}", id=mail_gap)
@@ -6998,8 +7052,11 @@ def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
         raise UserError(f"{backup} is not a backup; `mailqueued backup` makes one")
     database.parent.mkdir(0o700, parents=True, exist_ok=True)
     is_running = UserError(f"a daemon is serving {database}; stop it, and any socket unit, first")
-    with daemon_lock(database, is_running), tempfile.TemporaryDirectory(dir=database.parent) as folder:
+    with daemon_lock(database, is_running), contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=database.parent))
         result, merged = Path(shutil.copyfile(backup, Path(folder, backup.name))), Path(folder, "merged", "queue.db")
+        with contextlib.suppress(FileNotFoundError):  # A copy of a live database has its newest commits there.
+            shutil.copyfile(f"{backup}-wal", f"{result}-wal")
         try:
             with _views_of(result, settings) as views:
                 views.check_integrity()
@@ -7011,11 +7068,13 @@ def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
         try:
             if database.exists() and database.stat().st_size:
                 merged.parent.mkdir()
+                # Until the file is replaced, or mail that `sendmail` or an app writes meanwhile would be left behind.
+                stack.enter_context(_views_of(database, settings)).begin()
                 with _views_of(database, settings) as views:
                     views.copy_to(merged)
                 with _views_of(merged, settings) as views:
                     added, result, unreadable = views.take_missing(result), merged, ""
-        except UserError as error:
+        except (UserError, Vetoed) as error:
             unreadable = str(error).removesuffix(f"; {_REPAIR_ADVICE}")
         if unreadable:
             with _views_of(result, settings) as views:
@@ -7122,7 +7181,7 @@ class Metrics:
         for event in LASTING_EVENTS:
             self._counters[event].inc(notes.get(f"count {event}", 0))
         self._rejected = prometheus_client.Counter("rejected", "Refusals given to clients.", ["reason"], **ours)
-        for reason in Refusal:
+        for reason in Rejection:
             self._rejected.labels(reason.value).inc(count := notes.get(f"count rejected {reason}", 0))
             self.notes |= {f"count rejected {reason}": count} if count else {}
         meaning = "Time from acceptance to the relay's 250, for each recipient."
@@ -7142,7 +7201,7 @@ class Metrics:
             elif name == "rejected":
                 self._rejected.labels(str(reason := fields["reason"])).inc(recipients)
                 self.notes[f"count rejected {reason}"] = self.notes.get(f"count rejected {reason}", 0) + recipients
-                self.notes |= {"last disk refusal": int(time.time())} if reason is Refusal.DISK else {}
+                self.notes |= {"last disk refusal": int(time.time())} if reason is Rejection.DISK else {}
         LOG.add(event for event in events if event.fields)
 
     def collect(self) -> Iterator[Metric]:
@@ -7222,12 +7281,15 @@ class Notifier:
             with contextlib.suppress(StoreError, UserError, OSError), self._views.lock:
                 found = {trouble.condition: trouble for trouble in self._views.survey(self._relays()).troubles}
                 notify = self._settings.notify
-                now = {name: found[name].severity if name in found else 0 for name in CONDITIONS}
-                for name, level in now.items():
-                    if (notify.url or notify.url_file) and level == last.get(name, 0) != known.get(name, 0):
+                levels = {name: found[name].severity if name in found else 0 for name in CONDITIONS}
+                for name, level in levels.items():
+                    if (notify.url or notify.url_file) and level == last.get(name, 0) and level != known.get(name, 0):
                         known[name] = level
                         self._unsent.append(self._notice(name, found.get(name)))
-                last, self._is_well = now, not found and all(each["state"] != Health.UNKNOWN for each in self._relays())
+                last, self._is_well = (
+                    levels,
+                    not found and all(each["state"] != Health.UNKNOWN for each in self._relays()),
+                )
             time.sleep(NOTICE_INTERVAL)
 
     def _notice(self, condition: str, trouble: Trouble | None) -> dict[str, Any]:
@@ -7304,7 +7366,7 @@ def reporting(store: Store) -> Chore:
             by_mail[row.mail_id or -row.id].append(row)
         for rows in by_mail.values():
             failed, mail = [row for row in rows if row.state == State.FAILED], None
-            head = store.head(rows[0].mail_id) or make_field("Subject", printable(rows[0].subject[:MAX_LINE]))[1]
+            head = store.head(rows[0]) or make_field("Subject", printable(rows[0].subject[:MAX_LINE]))[1]
             with contextlib.suppress(BadMail):  # A header that cannot be quoted gets no report.
                 mail = failure_report(failed, head, store.router, time.time()) if failed else None
             store.record_report([row.id for row in rows], mail)
@@ -8048,7 +8110,7 @@ class WebPage:
         )
         actions = [action for action in ACTIONS if now in MOVES[action]]
         shown = {"row": row, "now": now, "meaning": _MEANINGS[now], "facts": _FACTS, "header": header, "text": text}
-        return self._render("mail", clip(row["subject"] or "(no subject)", 200), actions=actions, then=None, **shown)
+        return self._render("mail", clip(row["subject"] or "(no subject)", 200), actions=actions, **shown)
 
     # Changing
 
@@ -8059,10 +8121,15 @@ class WebPage:
             "none",
         ):
             return self._message(403, "Nothing was changed", "That form is out of date, or came from another site.")
-        if not isinstance(result := self._forms[token], str):
-            if path == "/ask" and (question := self._ask()):
-                return question
-            result = self._forms[token] = result() if result and path == "/apply" else self._act(path)
+        match self._forms[token]:
+            case str(result):  # It has been used.
+                pass
+            case confirmed if confirmed and path == "/apply":
+                result = self._forms[token] = confirmed()
+            case _:
+                if path == "/ask" and (question := self._ask()):
+                    return question
+                result = self._forms[token] = self._act(path)
         self._response.status = 303
         self._response.set_header("Location", result)
         return ""
