@@ -126,7 +126,7 @@ def test_a_password_file_works_as_an_editor_saves_it(make_relay, make_daemon, co
         ({"aliases": {"root@": "a@example.org"}}, {}, ["root@", "local name"]),
         ({"aliases": {"root, admin": "a@example.org"}}, {}, ["root, admin", "local name"]),
         ({"aliases": {"": "a@example.org"}}, {}, ["local name"]),
-        ({"aliases": {"root": "a@example.org", "Root": "b@example.org"}}, {}, ["Root"]),
+        ({"aliases": {"root": "a@example.org", "Root": "b@example.org"}}, {}, ["root", "twice"]),
         ({"queue": {"redirect_to": "inbox"}}, {}, ["redirect_to", "address"]),
         ({"queue": {"redirect_to": "a@example.org", "redirect_except": ["example.com"]}}, {}, ['"@example.com"']),
         ({"queue": {"redirect_to": "a@example.org", "redirect_except": ["*@example.com"]}}, {}, ['"@example.com"']),
