@@ -41,7 +41,7 @@ def assert_fails_at(done, step, *words):
 def test_a_good_relay_passes_each_step_and_gets_no_mail(check, secure):
     done = check(secure)
     assert done.returncode == 0
-    assert passed(done) == ["settings", "DNS", "connect", "greeting", "TLS", "login"]
+    assert passed(done) == ["settings", "hostname", "DNS", "connect", "greeting", "EHLO", "TLS", "EHLO", "login"]
     assert [command.split()[0] for command in secure.commands] == ["EHLO", "STARTTLS", "EHLO", "AUTH", "QUIT"]
 
 

@@ -6,6 +6,7 @@ import json
 import pytest
 from harness.programs import need
 from harness.relay import CLOSE, STALL
+from harness.slow_disk import SlowDisk
 from views import deliver, ids, objects, table
 
 INVOICE = (
@@ -60,6 +61,18 @@ def test_a_row_is_never_in_both_tables_or_in_neither(daemon):
         assert seen["waiting"] + seen["finished"] == 300
         if not seen["waiting"]:
             break
+
+
+def test_the_history_costs_no_sync(make_daemon, relay):
+    need("gcc")
+    mails, syncs = 40, {}
+    for keep in ("30d", 0):
+        with SlowDisk(0) as disk:
+            daemon = make_daemon(relay, {"queue": {"keep_history": keep}}, env=disk.environment)
+            for _ in range(mails):
+                deliver(daemon)
+            syncs[keep] = disk.syncs()
+    assert mails <= syncs["30d"] < syncs[0] + mails / 2
 
 
 def test_attempts_counts_every_offer_across_resets(daemon, relay):

@@ -165,6 +165,9 @@ def test_the_history_gives_way_oldest_first_before_mail_is_refused(cramped):
     left = ids(cramped, "history")
     assert len(left) < 3000
     assert left == list(range(1_030_000, 1_030_000 - len(left), -1))
+    verdict = cramped.run("status", "--check", check=False)
+    assert verdict.returncode == 2
+    assert "disk" in verdict.stdout
 
 
 def test_kept_content_gives_way_too(cramped):

@@ -15,7 +15,8 @@ def test_the_script_metadata_agrees_with_pyproject():
     block = re.search(r"^# /// script\n(.*?)^# ///$", SOURCE.read_text(), re.MULTILINE | re.DOTALL)[1]
     script = tomllib.loads(re.sub(r"^# ?", "", block, flags=re.MULTILINE))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert script == {key: project[key] for key in ("requires-python", "dependencies")}
+    dependencies = sorted(project["dependencies"] + project["optional-dependencies"]["dkim"])
+    assert script == {"requires-python": project["requires-python"], "dependencies": dependencies}
 
 
 def test_a_copy_of_the_file_delivers_mail_under_uv_run(make_daemon, relay, tmp_path):

@@ -135,4 +135,4 @@ def test_the_worst_condition_sets_the_status_and_comes_first(daemon, relay):
     daemon.stop()
     code, line = check(daemon)
     assert code == NOT_FLOWING
-    assert line.index("not running") < line.index("delivered")
+    assert line.index("not running") < line.index("uncertain")
