@@ -6,6 +6,7 @@ daemon.wait_for_event("sent", to="b@example.org")
 assert daemon.rows() == []
 """
 
+import compileall
 import contextlib
 import json
 import os
@@ -24,7 +25,8 @@ from harness.ports import HOST, free_port
 from harness.process import TIMEOUT, Process
 
 ROOT = Path(__file__).resolve().parents[2]
-PROGRAM = (sys.executable, str(ROOT / "mailqueued.py"))
+PROGRAM = (sys.executable, str(ROOT / "tests" / "harness" / "mailqueued"))
+compileall.compile_file(ROOT / "mailqueued.py", quiet=2)  # Or each of thousands of starts would compile it.
 SENDER = "app@example.com"
 RECIPIENT = "user@example.org"
 
