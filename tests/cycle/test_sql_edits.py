@@ -203,3 +203,14 @@ def test_edits_work_on_a_connection_with_recursive_triggers(daemon, relay):
         update email_queue set message = 'New text.', priority = 'high', send_after = '2020-01-01T00:00:00+02:00';
         update email_queue set retry_count = 0, last_try_time = null""")
     assert text_of(delivered(daemon, relay)["x@example.org"]) == "New text."
+
+
+def test_a_row_that_has_been_taken_in_cannot_be_replaced_and_is_still_sent(daemon, relay):
+    """With its own Message-ID and Date, the new row would count as a duplicate of the one that it had removed."""
+    whole = "Message-ID: <1@example.com>\nDate: Tue, 01 Jan 2030 09:00:00 +0000\nSubject: Whole\n\nOld text.\n"
+    row_id = daemon.insert(to_address="x@example.org", message=whole, content_type="message/rfc822")
+    daemon.wait_for_event("accepted", id=row_id)
+    columns = "id, from_address, to_address, message, content_type"
+    with refused(daemon, "leave it out"):
+        daemon.sql(f"insert or replace into email_queue ({columns}) select {columns} from email_queue")
+    assert text_of(delivered(daemon, relay)["x@example.org"]) == "Old text."

@@ -267,3 +267,38 @@ def test_a_restore_under_load_loses_nothing_and_repeats_nothing(make_daemon, rel
     audit(daemon, relay, traffic.acknowledged)
     sent = {row["to_address"] for row in daemon.sql("select * from email_history where outcome = 'sent'")}
     assert sent <= set(relay.recipients) <= sent | {row["to_address"] for row in daemon.rows(state="uncertain")}
+
+
+def test_releasing_a_restored_failure_that_was_owed_no_report_withdraws_no_other_mail(make_daemon, relay, backup):
+    """Its mark for "no report" must not be moved, with its ids, onto a mail of the new database."""
+    daemon = make_daemon(relay, {"queue": {"bounce_to": "ops@example.net"}})
+    relay.fault("rcpt", "550 5.1.1 No such user", times=1)
+    row_id = daemon.send(sender="", to="failed@example.org")
+    daemon.wait_for_row(id=row_id, state="failed", report_due=None)
+    daemon.run("backup", backup)
+    daemon.stop()
+    lose(daemon)
+    daemon.start().run("pause")
+    send(daemon, "other")
+    daemon.stop()
+    daemon.run("restore", backup)
+    daemon.run("release", "--state", "uncertain")
+    assert states(daemon) == {"other": "queued", "failed": "queued"}
+    assert_sends_only(daemon, relay, "other", "failed")
+
+
+def test_a_copy_of_the_files_is_restored_with_the_commits_in_its_wal(daemon, relay, backup):
+    daemon.run("pause")
+    send(daemon, "older")
+    daemon.stop()
+    daemon.start()
+    send(daemon, "newer")
+    daemon.kill()
+    for suffix in ("", "-wal"):
+        shutil.copyfile(f"{daemon.database}{suffix}", f"{backup}{suffix}")
+    assert b"For newer." not in backup.read_bytes()
+    lose(daemon)
+    daemon.run("restore", backup)
+    assert states(daemon) == {"older": "uncertain", "newer": "uncertain"}
+    daemon.run("release", "--state", "uncertain")
+    assert_sends_only(daemon, relay, "older", "newer")

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from harness.clock import MINUTE
 
 PAGE = 4096
 MARK = "THE-DAMAGE-GOES-HERE"
@@ -114,3 +115,20 @@ def test_damage_elsewhere_gets_a_message_that_says_what_to_do(daemon, relay, tab
     daemon.wait_for(lambda: set(daemon.states().values()) <= {"uncertain"})
     assert relay.recipients.count("user@example.org") <= 1
     assert copies or "user@example.org" in [*relay.recipients, *daemon.states()]
+
+
+def test_a_failed_mail_whose_header_is_damaged_is_reported_and_stops_no_other(make_daemon, relay, clock):
+    daemon = make_daemon(relay, {"queue": {"bounce_to": "ops@example.net"}}, program=clock.program)
+    relay.fault("dot", "554 5.7.1 No", times=1)  # The report on such a refusal waits a minute.
+    padding = f"X-Padding: {LINE}" * 300
+    message = f"Subject: Your invoice\n{padding}X-Mark: {MARK}\n{padding}\nHello.\n"
+    row_id = daemon.send(message.replace("\n", "\r\n").encode(), to="damaged@example.org")
+    daemon.wait_for_event("failed", id=row_id)
+    daemon.stop()
+    damage_marked_text(daemon, "noise")
+    clock.advance(2 * MINUTE)
+
+    daemon.start().wait_for_event("sent", to="ops@example.net")
+    daemon.wait_for_event("sent", id=daemon.send(to="new@example.org"))
+    assert relay.recipients == ["ops@example.net", "new@example.org"]
+    assert all(words in relay.mails[0].data for words in (b"damaged@example.org", b"Subject: Your invoice"))

@@ -109,3 +109,18 @@ def test_tidying_under_load_changes_no_row_and_fires_no_trigger(make_daemon, rel
     assert (len(daemon.sql("select * from child")), len(daemon.sql("select * from gone"))) == (4, len(relay.recipients))
     audit(daemon, relay, traffic.acknowledged)
     audit_history(daemon, relay)
+
+
+def test_tidying_that_an_outside_reader_puts_off_does_not_lengthen_the_wal(make_daemon, relay):
+    """Tidying writes the waiting mail anew, and the WAL would keep each such copy until the reader has gone."""
+    daemon = make_daemon(relay, program=patched("mailqueued.TIDY_AFTER = 0"))
+    waiting, wal = "Waiting.\n" * 20_000, daemon.database.with_name("queue.db-wal")
+    daemon.insert(state="held", message=waiting)
+    with contextlib.closing(daemon.connect()) as reader:
+        reader.execute("begin; select count(*) from email_queue").fetchall()
+        daemon.wait_for_event("sent", id=daemon.send(body=SECRET))
+        daemon.wait_for(lambda: len(daemon.rows()) == 1)
+        size = wal.stat().st_size
+        time.sleep(4)  # Tidying is tried every 2 s. A slow machine makes this lenient, not flaky.
+        assert wal.stat().st_size - size < len(waiting)
+    daemon.wait_for(lambda: SECRET.encode() not in stored(daemon))

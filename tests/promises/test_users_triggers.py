@@ -102,3 +102,20 @@ def test_a_trigger_that_obstructs_the_daemon_is_logged_and_spares_the_relay(daem
     daemon.sql("drop trigger theirs")
     daemon.wait_until_empty()
     audit(daemon, relay, ["user@example.org"])
+
+
+def test_a_trigger_that_keeps_one_row_from_leaving_stops_no_other_mail(daemon, relay):
+    daemon.sql("""
+        create trigger theirs before delete on email_queue when old.to_address = 'kept@example.org'
+        begin select raise(abort, 'their trigger objects'); end""")
+    daemon.send(to="kept@example.org")
+    assert "their trigger objects" in daemon.wait_for_event("store_waiting")["error"]
+    daemon.send(to="smtp@example.org")
+    daemon.insert(to_address="sql@example.org")
+    daemon.wait_for(lambda: list(daemon.states()) == ["kept@example.org"])
+    time.sleep(1.5)  # The write is tried again meanwhile.
+    assert len(daemon.events("store_waiting")) == 1
+    daemon.sql("drop trigger theirs")
+    daemon.wait_until_empty()
+    assert sorted(relay.recipients) == ["kept@example.org", "smtp@example.org", "sql@example.org"]
+    assert [row["outcome"] for row in daemon.sql("select outcome from email_history")] == ["sent"] * 3

@@ -296,3 +296,32 @@ def test_a_report_names_a_non_ascii_recipient_as_rfc_6533_says(start, relay):
     kind, _, address = recipient_fields(report)[0]["Final-Recipient"].partition(";")
     assert (kind, address.strip()) == ("utf-8", r"bad\x{2B}j\x{FC}rgen\x{3D}\x{7528}\x{6237}@example.org")
     assert report.data.isascii()
+
+
+@pytest.fixture
+def report_to_alias(make_daemon, relay):
+    """Fail a mail, with an alias of these mailboxes as `bounce_to`, and return the daemon."""
+
+    def report_to_alias(*mailboxes):
+        daemon = make_daemon(relay, {"queue": {"bounce_to": OPERATOR}, "aliases": {OPERATOR: mailboxes}})
+        daemon.send(to=BAD)
+        return daemon
+
+    return report_to_alias
+
+
+def test_a_report_to_an_alias_reaches_one_mailbox_though_the_other_is_refused(report_to_alias, relay):
+    daemon = report_to_alias("ann@example.net", "bad-bo@example.net")
+    daemon.wait_for_event("failed", count=2)
+    assert [report.recipients for report in reports(daemon, relay)] == [["ann@example.net"]]
+    assert [row["error"] for row in daemon.rows()] == [f"RCPT: {NO_SUCH_USER}"] * 2
+    daemon.wait_for_event("sent", id=daemon.send())
+
+
+def test_a_report_to_an_alias_reaches_each_mailbox_through_a_relay_that_refuses_the_null_sender(report_to_alias, relay):
+    refusal = relay.fault("mail", "501 Invalid MAIL FROM address provided", when=lambda session: session.sender == "")
+    daemon = report_to_alias("ann@example.net", "bo@example.net")
+    reports(daemon, relay)
+    assert refusal.hits
+    assert sorted(relay.recipients) == ["ann@example.net", "bo@example.net"]
+    assert daemon.states() == {BAD: "failed"}
