@@ -456,7 +456,12 @@ def parse_sql_time(text: str | None) -> float | None:
 
 
 def log_time(moment: float) -> str:
-    return f"{sql_time(int(moment)).replace(' ', 'T')}.{int(moment % 1 * 1000):03}Z"
+    return _log_time(int(moment * 1000))
+
+
+@functools.lru_cache(maxsize=1)
+def _log_time(millisecond: int) -> str:
+    return f"{sql_time(millisecond // 1000).replace(' ', 'T')}.{millisecond % 1000:03}Z"
 
 
 @functools.lru_cache(maxsize=128)  # Senders, relays and replies come up again and again.
@@ -663,6 +668,7 @@ def host_name() -> str:
     return clean_host_name(full if full.startswith(f"{name}.") else name)
 
 
+@functools.lru_cache(maxsize=16)  # Each client gives the same name on each connection.
 def clean_host_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9.:\[\]_-]", "_", name[:253]) or "unknown"
 
@@ -2636,6 +2642,12 @@ def _among_ids(column: Any) -> Any:
     return column.between(_p("first"), _p("last"))
 
 
+@functools.cache
+def _for_one_id(sql: str) -> str:
+    """SQLite changes one row in a single pass, and a range in two."""
+    return sql.replace("BETWEEN :first AND :last", "= :first")
+
+
 def _raw(column: Any) -> Any:
     """Outside programs can store text that is not UTF-8, so their columns are read as bytes. See `decoded`."""
     return fn.substr(peewee.Cast(column, "BLOB"), 1, PIECE)
@@ -2832,9 +2844,14 @@ class Database:
                 stretches[-1][1] = id
             else:
                 stretches.append([id, id])
-        rows, self._changed = [], 0
+        rows: list[Any] = []
+        self._changed = 0
         for first, last in stretches:
-            rows += self._all(sql, first=first, last=last, **values)
+            values["first"], values["last"] = first, last
+            try:
+                rows += self._sqlite.execute(sql if first < last else _for_one_id(sql), values)
+            except apsw.Error as error:
+                raise self._translated(error) from error
             self._changed += self._sqlite.changes()
         return rows
 
@@ -3305,7 +3322,7 @@ class Store(Transactions):
         self.last_mail_size, body = mail.size, memoryview(mail.body)
         if mail.size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
             self.release_kept(most=1)
-        listed = json.dumps(list(map(address_key, recipients))) if len(recipients) > 1 else None
+        listed = json.dumps(recipients) if len(recipients) > 1 else None
         facts = (
             mail.message_id,
             max(mail.accepted, mail.send_after or 0),
@@ -3490,7 +3507,7 @@ class Store(Transactions):
 
     def _follow_aliases(self, mail_id: int | None, rows: Sequence[Entry]) -> list[int]:
         """Give each mailbox that these rows lead to one row, if it has never had one. Return the new rows' ids."""
-        served = set(json.loads(self._value(self._MAILBOXES, id=mail_id) or "[]"))
+        served = set(map(address_key, json.loads(self._value(self._MAILBOXES, id=mail_id) or "[]")))
         served.update(address_key(decoded(each)) for each in self._values(self._LIVE_MAILBOXES, id=mail_id))
         served.difference_update(address_key(row.mailbox or row.recipient) for row in rows)
         added = []
@@ -3933,7 +3950,8 @@ class Writer:
         self._wanted = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._commit_time = 2 * QUICK_COMMIT  # A moving average. The disk counts as slow until it shows otherwise.
-        self._answered = 0.0  # When a commit last answered clients.
+        self._sync_time = math.inf  # The least that a recent commit has taken.
+        self._answered = self._last_client = 0.0  # When a commit last answered clients, and when one last came.
         self._clients = self._awaited = 0  # How many wait now, and how many have been answered and not come back.
         self._clients_are_prompt = False
         self._to_run_alone = 0  # After a batch fails, this many operations get a transaction each.
@@ -3959,7 +3977,8 @@ class Writer:
         now = time.monotonic()
         if has_client:
             self._clients, self._awaited = self._clients + 1, self._awaited - 1
-            self._clients_are_prompt = now - self._answered < max(self._commit_time, 2 * LINGER)
+            self._clients_are_prompt = now - max(self._answered, self._last_client) < max(self._commit_time, 2 * LINGER)
+            self._last_client = now
         return self._submit(Operation(call, self._loop.create_future(), now, has_client=has_client))
 
     def request_transaction(self) -> None:
@@ -3980,8 +3999,9 @@ class Writer:
         """
         if self._timer:
             self._timer.cancel()
-        patience = self._commit_time / 2 if self._clients else max(self._commit_time / 2, LINGER)
-        left = self._answered + patience - time.monotonic()
+        sync = min(self._sync_time, self._commit_time)
+        patience = sync / 2 if self._clients else max(sync, LINGER)
+        left = max(self._answered, self._last_client) + patience - time.monotonic()
         if self._clients_are_prompt and self._awaited > 0 and left > LINGER / 4:
             self._timer = self._loop.call_later(left, self._wanted.set)
         else:
@@ -4030,15 +4050,23 @@ class Writer:
             self._answered, self._awaited = time.monotonic(), clients
         self._publish(events)
         LOG.flush()
+        self._answer(each for each in batch if each.has_client)  # First, as the next commit waits for them.
         rider.after_commit(True)
-        for operation in batch:
+        self._answer(batch)
+
+    @staticmethod
+    def _answer(operations: Iterable[Operation]) -> None:
+        for operation in operations:
             if not operation.future.done():
                 operation.future.set_result(operation.result)
 
     def _commit(self) -> list[Event]:
         began = time.monotonic()
         events = self._store.commit()
-        self._commit_time += (time.monotonic() - began - self._commit_time) / 16
+        took = time.monotonic() - began
+        self._commit_time += (took - self._commit_time) / 16
+        if events:  # Or it may have had nothing to sync.
+            self._sync_time = min(took, 1.1 * self._sync_time)
         return events
 
     async def _in_thread(self, call: Callable[[], T]) -> T:
@@ -4357,7 +4385,7 @@ class Relay:
         self._last_taken = max(self._last_taken, job.serial)
         while self._unexplained and self._unexplained[0].heard < job.claimed:
             self._unexplained.popleft()
-        for key in (sender, ANY_SENDER):
+        for key in (sender, ANY_SENDER) if self._runs or self.stops else ():
             run = self._runs.pop(key, [])
             if later := [each for each in run if each.serial > job.serial]:
                 self._runs[key] = later
@@ -5405,10 +5433,10 @@ class LargeMail:
         return keep(make()) if size <= PIECE else in_turn()
 
 
-def as_future(call: Callable[[Any], Awaitable[T]], argument: object) -> asyncio.Future[T]:
+def as_future(call: Callable[..., Awaitable[T]], *arguments: object) -> asyncio.Future[T]:
     """The call's result, whether it fails at once or later. Small mail is thus spared a task."""
     try:
-        return asyncio.ensure_future(call(argument))
+        return asyncio.ensure_future(call(*arguments))
     except Exception as error:
         failed: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         failed.set_exception(error)
@@ -5983,7 +6011,7 @@ MAX_COMMAND = 4096
 LOGIN_FAILURES = Rate(10, 600)  # For each client address and user.
 LOGIN_FAILURES_PER_CONNECTION = 3
 _HTTP_WORDS = ("GET", "POST", "PUT", "OPTIONS", "CONNECT", "HOST:")
-_has_status = re.compile(r"3\d\d |220 |\d{3} \d\.\d").match
+_has_status = re.compile(r"3\d\d |\d{3} \d\.\d").match
 _PATH = re.compile(r'<((?:[^<>"]++|"(?:\\.|[^"\\])*+")*+)(?:>+|$)')
 _is_bare_path = re.compile(r'(FROM|TO):<([^<>"@ ][^<>" ]*+)>').fullmatch
 _ENVELOPE_PARAMETERS = {"FROM": {"SIZE", "BODY", "SMTPUTF8", "AUTH", "RET", "ENVID"}, "TO": {"NOTIFY", "ORCPT"}}
@@ -6084,6 +6112,8 @@ class Upload:
             self._spool.close()
 
     def take(self) -> bytes:
+        if self.problem:
+            raise self.problem
         if not self._spool:
             return unstuff_bare_lines(b"".join(self._unwritten))
         with self._spool:
@@ -6136,6 +6166,7 @@ class Ingress:
     ) -> None:
         self._store, self._writer, self._disk, self._large_mail = store, writer, disk, large_mail
         self.publish, self.shortcut = publish, shortcut
+        self.loop = asyncio.get_running_loop()
         self.sessions: set[Session] = set()
         self.is_stopping = False
         self.tls_context: ssl.SSLContext | None = None
@@ -6155,7 +6186,7 @@ class Ingress:
             self._renew_certificate()
             return Session(self, encrypted=tls)
 
-        loop, context = cast(Any, asyncio.get_running_loop()), self.tls_context if tls else None
+        loop, context = cast(Any, self.loop), self.tls_context if tls else None
         if listener.family == socket.AF_UNIX:
             server = await loop.create_unix_server(new_session, sock=listener, backlog=1024, cleanup_socket=False)
         else:
@@ -6202,6 +6233,15 @@ class Ingress:
         return self._failed_logins.check((host, user.name if user else ""), expected, password)
 
 
+def _command(answer: Callable[[Session, str], str]) -> Any:
+    """As aiosmtpd calls it."""
+
+    async def command(session: Session, argument: str | None) -> None:
+        await session.reply(session.answer_with(answer, argument or ""))
+
+    return command
+
+
 class Session(aiosmtpd.smtp.SMTP):
     """One client. aiosmtpd runs the dialogue, and these are the parts of it that are wrong for us, or unbounded.
 
@@ -6214,44 +6254,43 @@ class Session(aiosmtpd.smtp.SMTP):
     command_size_limits = defaultdict(lambda: MAX_COMMAND)  # noqa: RUF012
     AuthLoginUsernameChallenge = "Username:"
     AuthLoginPasswordChallenge = "Password:"
-    envelope: aiosmtpd.smtp.Envelope
-    session: aiosmtpd.smtp.Session
 
     def __init__(self, ingress: Ingress, *, encrypted: bool) -> None:
-        self._ingress, self._encrypted = ingress, encrypted
+        self._ingress, self._encrypted, self.loop = ingress, encrypted, ingress.loop
         self._host = ""  # The client's address. Empty on a Unix socket.
-        self._client = self._user = ""
+        self._client = self._helo = self._user = ""
         self._trusted = False
         self._login_failures = 0
-        self._refused: dict[
-            Rejection, tuple[str, int]
-        ] = {}  # This transaction's first reply, and count, for each reason.
-        self._upload: tuple[Upload, asyncio.Future[None]] | None = None  # From the 354 to the end of the data.
-        self._reads_on = False  # The command in hand reads the next input itself.
-        self._is_midline = False
-        self._is_storing = False  # From the end of the data to the reply.
+        self._refused: dict[Rejection, tuple[str, int]] = {}  # This transaction's first reply and count, by reason.
+        self._upload: Upload | None = None  # From the 354 to the end of the data.
+        self._storing: asyncio.Future[int] | None = None  # From there to the reply,
+        self._held = bytearray()  # and what has arrived meanwhile.
         self._heard = time.monotonic()
+        self._end_transaction()
+        self.session = self._handler_coroutine = None  # Until `_start_aiosmtpd`.
+
+    def _start_aiosmtpd(self) -> None:
         super().__init__(
-            _NoHooks(),
-            hostname=ingress.hostname,
-            ident="ESMTP mailqueued",
+            None,
+            hostname=self._ingress.hostname,
             enable_SMTPUTF8=True,
             auth_require_tls=False,
             authenticator=self._check_login,
-            loop=asyncio.get_running_loop(),
+            loop=self.loop,
         )
         self._smtp_methods.update(dict.fromkeys(_HTTP_WORDS, self._refuse_http))
+        self._timeout_handle = self._watching
+        super().connection_made(self._link)
 
     def __dir__(self) -> list[str]:
-        """aiosmtpd inspects all of these for each client. It needs only the commands and the mechanisms."""
+        """aiosmtpd inspects all of these for each client. Listing only what it needs saves 0.2 ms."""
         return _SESSION_METHODS
 
     # The connection
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._link = cast(asyncio.Transport, transport)
-        self._timeout_handle = self.loop.call_later(IDLE_TIMEOUT, self._watch)
-        super().connection_made(transport)
+        self._watching = self.loop.call_later(IDLE_TIMEOUT, self._watch)
         ingress, peer = self._ingress, transport.get_extra_info("peername")
         if isinstance(peer, tuple):
             self._client = self._host = peer[0].removeprefix("::ffff:").partition("%")[0]
@@ -6263,43 +6302,52 @@ class Session(aiosmtpd.smtp.SMTP):
             self.leave_unless_storing()
         elif len(ingress.sessions) > ingress.settings.max_connections:
             self._hang_up(self._reject(Rejection.CONNECTIONS, "421 4.3.2 Too many connections; try again later"))
+        else:
+            self._say(f"220 {ingress.hostname} ESMTP mailqueued")
 
     def connection_lost(self, error: Exception | None) -> None:
         self._hang_up("")
-        self.envelope = self._create_envelope()
-        super().connection_lost(None)
+        self._end_transaction()
+        self._watching.cancel()
+        if self.session:
+            super().connection_lost(None)
 
     def data_received(self, data: bytes) -> None:
-        if not self._upload:
-            if not self._answer_at_once(data):
-                super().data_received(data)
-            self._is_midline = not data.endswith(b"\n")
-            return
-        (upload, ended), self._heard = self._upload, time.monotonic()
-        if (rest := upload.feed(data)) is not None:
-            self._upload, self._is_storing = None, True
-            super().data_received(rest)
-            if not ended.done():
-                ended.set_result(None)
+        if self._storing:
+            self._held += data
+            if len(self._held) > PIECE:
+                self._link.pause_reading()
+        elif self._upload:
+            self._receive(self._upload, data)
+        elif self.session:
+            super().data_received(data)
+        elif not self._answer_lone_command(data):
+            self._start_aiosmtpd()
+            super().data_received(data)
 
-    def _answer_at_once(self, line: bytes) -> bool:
-        """A lone MAIL or RCPT, while aiosmtpd waits for a command. Waking its loop for each costs MEASURE."""
-        is_lone = line.startswith((b"MAIL ", b"RCPT ")) and line.find(b"\n", 0, MAX_COMMAND) == len(line) - 1
-        is_between_commands = cast(Any, self._reader)._waiter and not (
-            self._reads_on or self._is_midline or self._unread
-        )
-        if not (is_lone and is_between_commands) or self._link.get_write_buffer_size():
+    def _answer_lone_command(self, line: bytes) -> bool:
+        """The one fast path: until a client pipelines, or says anything else, it does without aiosmtpd's loop.
+
+        With that loop alone, the benchmark's `connect` row is 29% slower, `recipients` 24% and `one-connect` 16%.
+        """
+        answer = _LONE_COMMANDS.get(line[:5].upper().rstrip())
+        if not answer or line.find(b"\n", 0, MAX_COMMAND) != len(line) - 1 or self._link.get_write_buffer_size():
             return False
-        command, self._heard = self._rcpt if line.startswith(b"R") else self._mail, time.monotonic()
-        self._say(command(line[5:].strip().decode(errors="surrogateescape")))
+        self._heard = time.monotonic()
+        self._say(self.answer_with(answer, line[5:].strip().decode(errors="surrogateescape")))
         return True
 
     def eof_received(self) -> bool | None:
         """A script may write its whole dialogue and shut its end. That is carried out, unless the store is slow."""
-        if (self._is_storing or self._unread) and not self._encrypted:
+        if (self._storing or (self.session and self._unread)) and not self._encrypted:
             self.loop.call_later(1, self._hang_up, "")
             return True
         return False
+
+    def pause_writing(self) -> None:
+        if not self.session:  # It stops reading for as long as the client does not.
+            self._start_aiosmtpd()
+        super().pause_writing()
 
     @property
     def _unread(self) -> bytearray:
@@ -6312,11 +6360,12 @@ class Session(aiosmtpd.smtp.SMTP):
     async def push(self, status: str | bytes) -> None:
         """Give aiosmtpd's own replies an enhanced status code, and keep a client's text in them harmless."""
         reply = printable(status if isinstance(status, str) else status.decode())[:400]
-        await self._reply(
-            reply if _has_status(reply) else f"{reply[:4]}{reply[0]}.{5 * (reply[0] == '5')}.0 {reply[4:]}"
-        )
+        if not reply.startswith("220"):  # Its greeting. The client has had ours.
+            await self.reply(
+                reply if _has_status(reply) else f"{reply[:4]}{reply[0]}.{5 * (reply[0] == '5')}.0 {reply[4:]}"
+            )
 
-    async def _reply(self, reply: str) -> None:
+    async def reply(self, reply: str) -> None:
         self._say(reply)
         if self._link.is_closing():  # What else it has sent is not carried out.
             raise asyncio.CancelledError
@@ -6331,20 +6380,22 @@ class Session(aiosmtpd.smtp.SMTP):
                 self.loop.call_later(5, self._link.abort)
             self._link.close()
         self._upload = None
+        if self._storing:
+            self._storing.cancel()
         if self._handler_coroutine:
             self._handler_coroutine.cancel()
 
     def leave_unless_storing(self) -> None:
-        if not self._is_storing:
+        if not self._storing:
             self._hang_up("421 4.3.2 Shutting down; try again later")
 
     def _reset_timeout(self, duration: float | None = None) -> None:
         self._heard = time.monotonic()
 
     def _watch(self) -> None:
-        left = IDLE_TIMEOUT if self._is_storing else self._heard + IDLE_TIMEOUT - time.monotonic()
+        left = IDLE_TIMEOUT if self._storing else self._heard + IDLE_TIMEOUT - time.monotonic()
         if left > 0:
-            self._timeout_handle = self.loop.call_later(left, self._watch)
+            self._watching = self.loop.call_later(left, self._watch)
         else:
             self._hang_up("421 4.4.2 Idle for too long")
 
@@ -6353,7 +6404,13 @@ class Session(aiosmtpd.smtp.SMTP):
     async def handle_exception(self, error: Exception) -> str:
         return self._reply_to(error)
 
-    def _reply_to(self, error: Exception) -> str:
+    def answer_with(self, answer: Callable[[Session, str], str], argument: str) -> str:
+        try:
+            return answer(self, argument)
+        except Exception as error:
+            return self._reply_to(error)
+
+    def _reply_to(self, error: BaseException) -> str:
         if isinstance(error, BadMail):
             return self._reject(error.reason, error.reply)
         if isinstance(error, DiskFull):
@@ -6364,56 +6421,56 @@ class Session(aiosmtpd.smtp.SMTP):
         return self._reject(Rejection.INTERNAL, "451 4.3.0 Internal error; try again later")
 
     def _reject(self, reason: Rejection, reply: str, count: int = 1) -> str:
-        fields = {"reason": reason, "client": self._client, "from": self.envelope.mail_from or "", "reply": reply[:400]}
+        fields = {"reason": reason, "client": self._client, "from": self._sender or "", "reply": reply[:400]}
         self._ingress.publish([Event("rejected", fields | ({"recipients": count} if count > 1 else {}), count)])
         LOG.flush()
         return reply
 
-    def _create_envelope(self) -> aiosmtpd.smtp.Envelope:
-        """A transaction has ended. However many of its recipients were refused, that makes one line for each reason."""
+    def _end_transaction(self) -> None:
+        """However many of its recipients were refused, that makes one line for each reason."""
         while self._refused:
             reason, (reply, count) = self._refused.popitem()
             self._reject(reason, reply, count)
-        return super()._create_envelope()
+        self._sender: str | None = None
+        self._recipients: list[str] = []
+        self._smtputf8 = False
 
     async def _refuse_http(self, _: str | None) -> None:
         """A web page can aim a request at this port, and put SMTP in its body."""
         self._hang_up(self._reject(Rejection.ACCESS, "421 4.7.0 This is an SMTP port"))
-        await self._reply("")
+        await self.reply("")
 
     # Greeting, TLS and login
 
-    def _greeted(self, name: str | None) -> None:
-        self.envelope = self._create_envelope()
-        self.session.host_name = clean_host_name(name or "")
-        self.session.extended_smtp = True  # Cameras log in after HELO.
+    def helo(self, name: str) -> str:
+        self._end_transaction()
+        self._helo = clean_host_name(name)
+        return f"250 {self._ingress.hostname}"
 
-    async def smtp_HELO(self, hostname: str | None) -> None:
-        self._greeted(hostname)
-        await self._reply(f"250 {self.hostname}")
-
-    async def smtp_EHLO(self, hostname: str | None) -> None:
-        self._greeted(hostname)
-        offers = [self.hostname, "PIPELINING", f"SIZE {self._ingress.max_size}", "8BITMIME", "SMTPUTF8"]
+    def ehlo(self, name: str) -> str:
+        self.helo(name)
+        offers = [self._ingress.hostname, "PIPELINING", f"SIZE {self._ingress.max_size}", "8BITMIME", "SMTPUTF8"]
         offers += ["STARTTLS"] * bool(self._ingress.tls_context and not self._encrypted)
         offers += ["AUTH PLAIN LOGIN"] * self._may_log_in
-        await self._reply("".join([f"250-{offer}\r\n" for offer in offers]) + "250 ENHANCEDSTATUSCODES")
+        return "".join([f"250-{offer}\r\n" for offer in offers]) + "250 ENHANCEDSTATUSCODES"
 
-    async def smtp_VRFY(self, arg: str | None) -> None:
-        await self._reply("252 2.0.0 Cannot verify; send the mail")
+    def quit(self, _: str) -> str:
+        self._hang_up("221 2.0.0 Bye")
+        return ""
 
-    async def smtp_HELP(self, arg: str | None) -> None:
-        await self._reply("214 2.0.0 See RFC 5321")
+    smtp_HELO, smtp_EHLO, smtp_QUIT = _command(helo), _command(ehlo), _command(quit)
+    smtp_VRFY = _command(lambda *_: "252 2.0.0 Cannot verify; send the mail")
+    smtp_HELP = _command(lambda *_: "214 2.0.0 See RFC 5321")
 
     async def smtp_STARTTLS(self, arg: str | None) -> None:
         context = self._ingress.tls_context
         if self._encrypted or not context:
-            return await self._reply(
+            return await self.reply(
                 "503 5.5.1 TLS is already active" if self._encrypted else "454 4.7.0 TLS is not set up"
             )
         if arg:
-            return await self._reply("501 5.5.4 STARTTLS takes no argument")
-        await self._reply("220 2.0.0 Ready to start TLS")
+            return await self.reply("501 5.5.4 STARTTLS takes no argument")
+        await self.reply("220 2.0.0 Ready to start TLS")
         self._unread.clear()  # Or plain text would pass for commands from within the tunnel.
         secured = None
         with contextlib.suppress(OSError):
@@ -6421,8 +6478,8 @@ class Session(aiosmtpd.smtp.SMTP):
         if not secured or self._link.is_closing():  # The loop does not report the end of a connection in mid-handshake.
             return self.connection_lost(None)
         self._link = self.transport = cast(Any, self._reader)._transport = secured
-        self._encrypted, self._user, self.session = True, "", self._create_session()  # RFC 3207 4.2
-        self.envelope = self._create_envelope()
+        self._encrypted, self._helo, self._user, self.session = True, "", "", self._create_session()  # RFC 3207 4.2
+        self._end_transaction()
 
     @property
     def _may_log_in(self) -> bool:
@@ -6434,26 +6491,25 @@ class Session(aiosmtpd.smtp.SMTP):
         if not self._may_log_in:
             needs_tls = self._ingress.settings.user
             reply = "538 5.7.11 Use STARTTLS before AUTH" if needs_tls else "554 5.7.1 Not in ingress.allow_networks"
-            return await self._reply(self._reject(Rejection.ACCESS, reply))
-        if self.envelope.mail_from is not None:
-            return await self._reply("503 5.5.1 AUTH cannot come within a transaction")
+            return await self.reply(self._reject(Rejection.ACCESS, reply))
+        if self._sender is not None:
+            return await self.reply("503 5.5.1 AUTH cannot come within a transaction")
+        session = cast(aiosmtpd.smtp.Session, self.session)
+        session.host_name, session.extended_smtp = self._helo, True  # Cameras log in after HELO.
         mechanism, _, response = (arg or "").partition(" ")
         await super().smtp_AUTH(f"{mechanism.upper()} {response}".strip())
         if self._login_failures >= LOGIN_FAILURES_PER_CONNECTION:
             self._hang_up("421 4.7.0 Too many failed logins")
-            await self._reply("")
+            await self.reply("")
 
     async def challenge_auth(
         self, challenge: str | bytes, encode_to_b64: bool = True, log_client_response: bool = False
     ) -> Any:
-        self._reads_on = True
         try:
             return await super().challenge_auth(challenge, encode_to_b64)
         except ValueError:  # From an overlong line, whose rest would pass for a command.
             self._hang_up("501 5.5.2 The response is too long")
-            await self._reply("")
-        finally:
-            self._reads_on = False
+            await self.reply("")
 
     def _check_login(self, _: object, __: object, ___: object, ____: str, login: Any) -> aiosmtpd.smtp.AuthResult:
         name = login.login.decode(errors="replace")
@@ -6467,25 +6523,16 @@ class Session(aiosmtpd.smtp.SMTP):
 
     # A mail
 
-    async def smtp_MAIL(self, arg: str | None) -> None:
-        await self._reply(self._mail(arg or ""))
-
-    async def smtp_RCPT(self, arg: str | None) -> None:
-        await self._reply(self._rcpt(arg or ""))
-
-    def _mail(self, argument: str) -> str:
-        try:
-            if not (self._trusted or self._user):
-                if self._ingress.settings.user:
-                    raise BadMail("Authentication required", Rejection.ACCESS, "530 5.7.0")
-                raise BadMail("This client is not in ingress.allow_networks", Rejection.ACCESS, "554 5.7.1")
-            if self.envelope.mail_from is not None:
-                return "503 5.5.1 MAIL was already given"
-            sender, parameters = parse_path("FROM", argument)
-            self._check_size(int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0)
-        except Exception as error:
-            return self._reply_to(error)
-        self.envelope.mail_from, self.envelope.smtp_utf8 = sender, "SMTPUTF8" in parameters
+    def mail(self, argument: str) -> str:
+        if not (self._trusted or self._user):
+            if self._ingress.settings.user:
+                raise BadMail("Authentication required", Rejection.ACCESS, "530 5.7.0")
+            raise BadMail("This client is not in ingress.allow_networks", Rejection.ACCESS, "554 5.7.1")
+        if self._sender is not None:
+            return "503 5.5.1 MAIL was already given"
+        sender, parameters = parse_path("FROM", argument)
+        self._check_size(int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0)
+        self._sender, self._smtputf8 = sender, "SMTPUTF8" in parameters
         return "250 2.1.0 Ok"
 
     def _check_size(self, size: int) -> None:
@@ -6494,86 +6541,100 @@ class Session(aiosmtpd.smtp.SMTP):
         if not self._ingress.has_room(size):
             raise DiskFull
 
-    def _rcpt(self, argument: str) -> str:
-        if self.envelope.mail_from is None:
+    def rcpt(self, argument: str) -> str:
+        if self._sender is None:
             return "503 5.5.1 MAIL comes first"
         try:
-            if len(self.envelope.rcpt_tos) >= self._ingress.settings.max_recipients:
+            if len(self._recipients) >= self._ingress.settings.max_recipients:
                 raise BadMail("Too many recipients", Rejection.RECIPIENTS, "452 4.5.3")
-            self.envelope.rcpt_tos.append(parse_path("TO", argument)[0])
+            self._recipients.append(parse_path("TO", argument)[0])
         except BadMail as error:
             first, count = self._refused.get(error.reason, (error.reply, 0))
             self._refused[error.reason] = first, count + 1
             return error.reply
         return "250 2.1.5 Ok"
 
+    def rset(self, argument: str) -> str:
+        if argument:
+            return "501 5.5.4 RSET takes no argument"
+        self._end_transaction()
+        return "250 2.0.0 Ok"
+
+    def data(self, _: str) -> str:
+        if not self._recipients:
+            return "503 5.5.1 RCPT comes first"
+        self._upload = self._ingress.new_upload()
+        return "354 End data with <CR><LF>.<CR><LF>"
+
+    smtp_MAIL, smtp_RCPT, smtp_RSET = _command(mail), _command(rcpt), _command(rset)
+
     async def smtp_DATA(self, arg: str | None) -> None:
-        if not (envelope := self.envelope).rcpt_tos:
-            return await self._reply("503 5.5.1 RCPT comes first")
-        await self._reply("354 End data with <CR><LF>.<CR><LF>")
-        early = await self._reader.read(len(self._unread)) if self._unread else b""
-        self._upload = upload, ended = self._ingress.new_upload(), self.loop.create_future()
-        if early:
-            self.data_received(early)
-        await ended
+        self._say(self.data(""))
+        if self._upload and self._unread:
+            self.data_received(await self._reader.read(len(self._unread)))
+        await self.reply("")
 
-        def submission() -> tuple[bytes, str, list[str]]:
-            if upload.problem:
-                raise upload.problem
-            return upload.take(), envelope.mail_from or "", envelope.rcpt_tos
+    def _receive(self, upload: Upload, data: bytes) -> None:
+        self._heard, envelope = time.monotonic(), (self._sender or "", self._recipients)
+        if (rest := upload.feed(data)) is not None:
+            self._upload, self._held[:] = None, rest
+            self._storing = as_future(
+                self._store, 0 if upload.problem else upload.size, lambda: (upload.take(), *envelope)
+            )
+            self._storing.add_done_callback(self._acknowledge)
 
-        try:
-            await self._store(0 if upload.problem else upload.size, submission, envelope.smtp_utf8)
-        except Exception as error:
-            self._say(self._reply_to(error))
-        self.envelope = self._create_envelope()
+    def _acknowledge(self, stored: asyncio.Future[int]) -> None:
+        self._storing, self._heard = None, time.monotonic()
+        if stored.cancelled():
+            return
+        error = stored.exception()
+        self._say(self._reply_to(error) if error else f"250 2.0.0 Ok: queued as {stored.result()}")
+        self._end_transaction()
         if self._ingress.is_stopping:
             self.leave_unless_storing()
-        await self._reply("")
+        elif self._held and not self._link.is_closing():
+            held, self._held = bytes(self._held), bytearray()
+            self._link.resume_reading()
+            self.data_received(held)
 
     async def smtp_XSENDMAIL(self, arg: str | None) -> None:
         """See `SendmailCall.hand_over`. After any refusal the caller submits by SMTP, and that refusal is logged."""
-        self._reads_on = True
         try:
-            if self._host or self.envelope.mail_from is not None:
+            if self._host or self._sender is not None:
                 raise ValueError
             words = bytes.fromhex(arg or "").decode(errors="surrogateescape").split("\0")
             convert = self._ingress.shortcut(words, self._client.removeprefix("uid:"), self._ingress.hostname)
-            await self._reply("354 Send the size, a line feed and the input")
+            await self.reply("354 Send the size, a line feed and the input")
             if not 0 <= (size := int(await self._reader.readline())) <= SHORTCUT_LIMIT:
                 raise ValueError
             submission = convert(await self._reader.readexactly(size))
             self._check_size(len(submission[0]))
             if len(submission[2]) > self._ingress.settings.max_recipients:
                 raise ValueError
-            await self._store(size, lambda: submission, not "".join([submission[1], *submission[2]]).isascii())
+            self._smtputf8 = not "".join([submission[1], *submission[2]]).isascii()
+            self._storing = as_future(self._store, size, lambda: submission)
+            self._say(f"250 2.0.0 Ok: queued as {await self._storing}")
         except (ValueError, UserError, BadMail, StoreError):
             self._say("554 5.5.0 Submit this by SMTP")
         self._hang_up("")
-        await self._reply("")
+        await self.reply("")
 
-    async def _store(self, size: int, submission: Callable[[], tuple[bytes, str, list[str]]], utf8: bool) -> None:
+    def _store(self, size: int, submission: Callable[[], tuple[bytes, str, list[str]]]) -> Awaitable[int]:
         host, protocol = self._ingress.hostname, "ESMTP" + "S" * self._encrypted + "A" * bool(self._user)  # RFC 3848
         origin = f"[{'IPv6:' * (':' in self._host)}{self._host}]" if self._host else self._client
-        trace = f"from {self.session.host_name or 'unknown'} ({origin})\r\n\tby {host} (mailqueued) with {protocol}"
+        trace = f"from {self._helo or 'unknown'} ({origin})\r\n\tby {host} (mailqueued) with {protocol}"
 
         def make() -> Mail:
-            return prepare(*submission(), trace=trace, host=host, now=time.time(), smtputf8=utf8)
+            return prepare(*submission(), trace=trace, host=host, now=time.time(), smtputf8=self._smtputf8)
 
-        self._is_storing = True
-        try:
-            id = await self._ingress.store(size, make, f"{self._user}@{self._client}" if self._user else self._client)
-        finally:
-            self._is_storing, self._heard = False, time.monotonic()
-        self._say(f"250 2.0.0 Ok: queued as {id}")
+        return self._ingress.store(size, make, f"{self._user}@{self._client}" if self._user else self._client)
 
 
 _SESSION_METHODS = [name for name in dir(Session) if name.startswith(("smtp_", "auth_"))]
-
-
-class _NoHooks:
-    def __dir__(self) -> list[str]:
-        return []
+_LONE_COMMANDS: dict[bytes, Callable[[Session, str], str]] = {
+    each.__name__.upper().encode(): each
+    for each in (Session.helo, Session.ehlo, Session.mail, Session.rcpt, Session.data, Session.rset, Session.quit)
+}
 
 
 def _peer_uid(sock: socket.socket) -> str:
@@ -7047,7 +7108,7 @@ def _views_of(file: Path, settings: Settings) -> contextlib.closing[Views]:
 
 def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
     """Return the rows taken from the backup, where the replaced file is kept, and why that could not be read, if so."""
-    database, unreadable = settings.queue.database, "there is none"
+    database, unreadable = settings.queue.database, "it is missing or empty"
     if backup.stat().st_size == 0 or backup.resolve() == database:
         raise UserError(f"{backup} is not a backup; `mailqueued backup` makes one")
     database.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -9261,9 +9322,10 @@ def backup(views: Views, arguments: argparse.Namespace) -> int:
 
 def restore_backup(settings: Settings, file: Path) -> int:
     added, kept, unreadable = restore(file, settings)
-    if unreadable:
-        print(printable(f"Only the backup was used, and not the present database: {unreadable}"))
-    print(f"{count_of(added)} restored from the backup. Unless held, they are uncertain: see `mailqueued list`.")
+    if unreadable and kept:
+        print(printable(f"Only the backup was used, as the present database cannot be read: {unreadable}"))
+    doubt = " Unless held, they are uncertain: see `mailqueued list`." if added else ""
+    print(f"{count_of(added)} restored from the backup.{doubt}")
     if kept:
         print(printable(f"The file that was replaced is kept as {kept}"))
     return 0
@@ -9426,6 +9488,9 @@ def _run(program: str, words: list[str]) -> int:
 
 
 def main() -> int:
+    apsw.shutdown()
+    apsw.config(apsw.SQLITE_CONFIG_MEMSTATUS, 0)  # Counting its memory takes a lock at each allocation.
+    apsw.initialize()
     gc.freeze()  # What exists by now lasts. Looking through it costs the daemon time, and `sendmail` 20 ms at exit.
     cast(Any, sys.stdout).reconfigure(errors="backslashreplace")
     try:

@@ -14,7 +14,6 @@ import mailqueued
 
 RELIED_ON = {
     "_buffer",  # of the reader
-    "_create_envelope",
     "_create_session",
     "_drain_helper",
     "_handler_coroutine",
@@ -23,7 +22,6 @@ RELIED_ON = {
     "_smtp_methods",
     "_timeout_handle",
     "_transport",  # of the reader
-    "_waiter",  # of the reader
 }
 
 
