@@ -2642,6 +2642,17 @@ def _among_ids(column: Any) -> Any:
     return column.between(_p("first"), _p("last"))
 
 
+def _stretches(ids: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last of each stretch of consecutive ids."""
+    found: list[tuple[int, int]] = []
+    for id in ids:
+        if found and found[-1][1] + 1 == id:
+            found[-1] = found[-1][0], id
+        else:
+            found.append((id, id))
+    return found
+
+
 @functools.cache
 def _for_one_id(sql: str) -> str:
     """SQLite changes one row in a single pass, and a range in two."""
@@ -2838,15 +2849,9 @@ class Database:
 
     def _by_id(self, sql: str, ids: Iterable[int], **values: Any) -> list[Any]:
         """Run a statement for each stretch of consecutive ids. `_changed` then counts its rows, but no trigger's."""
-        stretches: list[list[int]] = []
-        for id in ids:
-            if stretches and stretches[-1][1] + 1 == id:
-                stretches[-1][1] = id
-            else:
-                stretches.append([id, id])
         rows: list[Any] = []
         self._changed = 0
-        for first, last in stretches:
+        for first, last in _stretches(ids):
             values["first"], values["last"] = first, last
             try:
                 rows += self._sqlite.execute(sql if first < last else _for_one_id(sql), values)
@@ -3144,11 +3149,16 @@ class Store(Transactions):
         self.last_mail_size = 0
         self._last_turn = 0
         self._next_turns: dict[tuple[object, ...], int] = {}  # By flow, within one transaction.
+        self._sent: list[tuple[str, str, str | None, int, int]] = []  # The same. The values of _WAS_SENT.
         self._damaged: set[int | None] = set()  # Rows whose mail could not be read. None is one of several.
 
     def begin(self) -> None:
         super().begin()
-        self._next_turns.clear()
+        self._next_turns, self._sent = {}, []
+
+    def commit(self) -> list[Event]:
+        self._delete_sent()
+        return super().commit()
 
     # Rows, as the policy sees and changes them
 
@@ -3185,12 +3195,13 @@ class Store(Transactions):
     _DELETE = _sql(Row.delete().where(_among_ids(Row.id)))
     _DELETE_SENT = _sql(Row.delete().where(_among_ids(Row.id) & (_unindexed(Row.flight) == 1)))
     _CONCLUDE = _sql(
-        History.update(
-            outcome=_p("outcome"),
-            attempts=History.attempts + (_p("outcome") == "sent"),
-            **{name: fn.coalesce(_p(name), getattr(History, name)) for name in ("relay", "reply", "delivered_to")},
-        ).where(_among_ids(History.id))
+        History.update(outcome=_p("outcome"), reply=fn.coalesce(_p("reply"), History.reply)).where(
+            _among_ids(History.id)
+        )
     )
+    _WAS_SENT = """
+        UPDATE email_history SET outcome = 'sent', attempts = attempts + 1, relay = ?, reply = ?,
+            delivered_to = coalesce(?, delivered_to) WHERE id BETWEEN ? AND ?"""
 
     def remove(self, ids: Sequence[int], outcome: str, reply: str | None = None) -> None:
         for row in self.entries(ids):
@@ -3199,7 +3210,7 @@ class Store(Transactions):
             with self._touching_mail_of(row.id):
                 self._by_id(self._DELETE, [row.id])
             _require_effect(self._changed == 1)
-        self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply, relay=None, delivered_to=None)
+        self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply)
 
     @contextlib.contextmanager
     def _touching_mail_of(self, id: int | None) -> Iterator[None]:
@@ -3320,6 +3331,7 @@ class Store(Transactions):
 
     def _add_mail(self, mail: Mail, recipients: Sequence[str]) -> int:
         self.last_mail_size, body = mail.size, memoryview(mail.body)
+        self._delete_sent()  # First, so that this mail can have their pages.
         if mail.size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
             self.release_kept(most=1)
         listed = json.dumps(recipients) if len(recipients) > 1 else None
@@ -3654,12 +3666,18 @@ class Store(Transactions):
         return is_fenced
 
     def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
+        """The deletion waits for that of the transaction's other sent mail, which saves a third of its time."""
         if self.queue.keep_sent or job.size > PIECE:
             self._all(self._KEEP, id=job.mail_id, time=now)
-        self._by_id(self._DELETE_SENT, ids)
-        _require_effect(self._changed == len(ids) or not any(row.state == State.SENDING for row in self.entries(ids)))
         reply = job.outcomes[ids[0]].text  # One dot has one reply.
-        self._by_id(self._CONCLUDE, ids, outcome="sent", relay=relay, reply=reply, delivered_to=job.inbox)
+        self._sent += [(relay, reply, job.inbox, *stretch) for stretch in _stretches(ids)]
+
+    def _delete_sent(self) -> None:
+        if sent := self._sent:
+            ids, self._sent = sorted([id for *_, first, last in sent for id in range(first, last + 1)]), []
+            self._by_id(self._DELETE_SENT, ids)
+            _require_effect(self._changed == len(ids) or all(row.state != State.SENDING for row in self.entries(ids)))
+            self._each(self._WAS_SENT, sent)
 
     def settle(self, outcomes: Mapping[int, Outcome], now: float, relay: str = "", failover: str = "") -> None:
         """Record why each of these rows was not sent."""
@@ -3935,7 +3953,7 @@ class Rider(Protocol):
 
 
 class Writer:
-    """Runs the daemon's writes, in the order given.
+    """Runs the daemon's writes: its own in the order given, and then new mail, which can reuse sent mail's pages.
 
     Statements run on the event loop, where they are quick, and the COMMIT in a thread. Whatever is submitted during
     one COMMIT shares the next, so the batches grow with the load. Under a light load on a quick disk, the thread
@@ -4031,7 +4049,7 @@ class Writer:
         batch = [self._waiting.popleft() for _ in range(1 if self._to_run_alone else len(self._waiting))]
         clients, self._clients = self._clients, 0
         try:
-            for operation in batch:
+            for operation in sorted(batch, key=operator.attrgetter("has_client")):
                 if operation.is_essential or not operation.future.cancelled():
                     operation.result = operation.call()
             if not self._to_run_alone:
@@ -6759,14 +6777,16 @@ def count_of(number: int, noun: str = "row") -> str:
 
 def _matches(column: Any, text: str, *, before: bool = True, after: bool = True) -> Any:
     """Without regard to case. LIKE knows the case of ASCII only, so other text is spelled out for GLOB."""
-    if "ss" in text.casefold():
+    if "ss" in text.casefold() and getattr(column, "name", "") == "subject":
         column, text = fn.replace(column, "ß", "ss"), text.replace("ß", "ss")
     if text.isascii():
         pattern = "%" * before + re.sub(r"[%_\\]", r"\\\g<0>", text) + "%" * after
         return peewee.Function("like", [pattern, peewee.Cast(column, "TEXT"), "\\"])
     forms = ({form for form in (c, c.lower(), c.upper()) if len(form) == 1} for c in text)
     pattern = "".join("^" if "^" in each else f"[{''.join(each)}]" for each in forms)
-    return fn.glob("*" * before + pattern + "*" * after, peewee.Cast(column, "TEXT"))
+    column = peewee.Cast(column, "TEXT")
+    is_not_ascii = fn.length(column) < fn.octet_length(column)  # Much quicker to tell.
+    return is_not_ascii & fn.glob("*" * before + pattern + "*" * after, column)
 
 
 def _names(column: Any, text: str) -> Any:

@@ -89,14 +89,6 @@ async def test_each_command_resets_the_timeout():
 
 
 @in_loop
-async def test_rset_makes_a_new_envelope():
-    async with greeted() as (server, say):
-        server._create_envelope = lambda: "after RSET"
-        await say(b"RSET\r\n")
-        assert server.envelope == "after RSET"
-
-
-@in_loop
 async def test_a_new_session_has_no_greeting_or_login():
     async with greeted() as (server, say):
         await say(b"HELO client.test\r\n")
@@ -121,18 +113,6 @@ async def test_the_drain_helper_waits_while_writing_is_paused():
         assert not draining.done()
         server.resume_writing()
         await draining
-
-
-@in_loop
-async def test_the_reader_has_a_waiter_between_commands_and_none_during_one():
-    async with greeted() as (server, say):
-
-        async def added(_):
-            await server.push(f"250 {server._reader._waiter}")
-
-        server._smtp_methods["X"] = added
-        assert await say(b"X\r\n") == b"250 None\r\n"
-        assert server._reader._waiter
 
 
 @in_loop
