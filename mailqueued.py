@@ -3890,6 +3890,7 @@ def is_damaged(data: object) -> bool:
 
 ACCEPT_PATIENCE = 90  # A client should hear from us within two minutes (RFC 6409 5.3).
 QUICK_COMMIT = 0.001  # Seconds.
+SMALL_MAIL = 16_000  # Bytes that add little to a commit's time.
 SMALL_BATCH = 5  # Operations: about what one client and its mail's worker ask for.
 LINGER = 0.002  # The shortest wait that the event loop's timers can be trusted with.
 
@@ -3968,7 +3969,7 @@ class Writer:
         self._wanted = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._commit_time = 2 * QUICK_COMMIT  # A moving average. The disk counts as slow until it shows otherwise.
-        self._sync_time = math.inf  # The least that a recent commit has taken.
+        self._sync_time = 0.0  # What any commit costs: the least that a small one has lately taken.
         self._answered = self._last_client = 0.0  # When a commit last answered clients, and when one last came.
         self._clients = self._awaited = 0  # How many wait now, and how many have been answered and not come back.
         self._clients_are_prompt = False
@@ -4017,8 +4018,7 @@ class Writer:
         """
         if self._timer:
             self._timer.cancel()
-        sync = min(self._sync_time, self._commit_time)
-        patience = sync / 2 if self._clients else max(sync, LINGER)
+        patience = self._sync_time / 2 if self._clients else max(self._sync_time, LINGER)
         left = max(self._answered, self._last_client) + patience - time.monotonic()
         if self._clients_are_prompt and self._awaited > 0 and left > LINGER / 4:
             self._timer = self._loop.call_later(left, self._wanted.set)
@@ -4054,8 +4054,9 @@ class Writer:
                     operation.result = operation.call()
             if not self._to_run_alone:
                 rider.before_commit()
-            is_quick = len(batch) <= SMALL_BATCH and self._commit_time < QUICK_COMMIT
-            events = self._commit() if is_quick else await self._in_thread(self._commit)
+            is_few = len(batch) <= SMALL_BATCH
+            commit = functools.partial(self._commit, is_few and self._store.last_mail_size < SMALL_MAIL)
+            events = commit() if is_few and self._commit_time < QUICK_COMMIT else await self._in_thread(commit)
         except Exception as error:
             self._store.rollback()
             rider.after_commit(False)
@@ -4078,13 +4079,13 @@ class Writer:
             if not operation.future.done():
                 operation.future.set_result(operation.result)
 
-    def _commit(self) -> list[Event]:
+    def _commit(self, is_small: bool) -> list[Event]:
         began = time.monotonic()
         events = self._store.commit()
         took = time.monotonic() - began
         self._commit_time += (took - self._commit_time) / 16
-        if events:  # Or it may have had nothing to sync.
-            self._sync_time = min(took, 1.1 * self._sync_time)
+        if is_small and events:  # With no events, it may have had nothing to sync.
+            self._sync_time = min(took, 1.1 * self._sync_time or took)
         return events
 
     async def _in_thread(self, call: Callable[[], T]) -> T:

@@ -31,7 +31,7 @@ MAIL = {
     "recipients": "2",
 }
 NEWSLETTER = {
-    "moves": "-1",
+    "daemon_writes": "-1",
     "mail_id": "n",
     "from_address": "'news@example.com'",
     "sender": "'news@example.com'",

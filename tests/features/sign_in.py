@@ -31,6 +31,7 @@ class Authorize:
         self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [*(program or daemon.program), "authorize", *map(str, arguments)]
         streams = {"stdin": stdin, "stdout": self._file, "stderr": self._file}
+        command = ["env", "--default-signal=INT", *command]  # A test run in the background inherits it as ignored.
         self.process = subprocess.Popen(command, env=daemon.environment(), text=True, **streams)
 
     def __enter__(self):

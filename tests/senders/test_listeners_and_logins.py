@@ -1,5 +1,6 @@
 """Where the daemon listens, and who may send through it."""
 
+import contextlib
 import smtplib
 import socket
 
@@ -125,13 +126,19 @@ def test_an_outsider_may_send_after_a_login(guarded, connect, certificate, kind,
         ["AUTH PLAIN AP8A/w=="],
         ["AUTH LOGIN", "*"],
         ["AUTH LOGIN " + b64("app"), ""],
-        ["AUTH LOGIN " + b64("app"), "x" * 300_000],
     ],
     ids=lambda lines: " ".join(lines)[:30],
 )
 def test_a_bad_login_opens_nothing(guarded, outsider, lines):
     assert outsider.codes(*lines)[-1].startswith("5")
     assert not outsider.transact().startswith("2")
+    assert not guarded.events(level="error")
+
+
+def test_an_overlong_password_ends_the_connection(guarded, outsider):
+    assert outsider.codes("AUTH LOGIN " + b64("app"), "x" * 20_000)[-1].startswith("501")
+    with contextlib.suppress(ConnectionError):
+        assert outsider.socket.recv(1) == b""
     assert not guarded.events(level="error")
 
 
