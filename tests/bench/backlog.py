@@ -46,6 +46,8 @@ def stopped_daemon_with(size, kind):
 @at_both_sizes
 def at_rest(size, scale):
     with stopped_daemon_with(size, rows.DEFERRED) as (daemon, sink, _):
+        usage.wait_until_quiet(daemon.start().process.pid)
+        daemon.stop()
         start_up = seconds_taken(daemon.start)
         scrape = max(seconds_taken(daemon.metrics) for _ in range(3))
         status = max(seconds_taken(daemon.run, "status") for _ in range(3))

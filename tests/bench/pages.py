@@ -52,7 +52,7 @@ def with_backlog(scale):
     with SmtpSink() as sink, daemon_for(sink, queue=STAY_DEFERRED, web=web_settings()) as daemon:
         daemon.stop()
         rows.insert(daemon, size, rows.DEFERRED)
-        daemon.start()
+        usage.wait_until_quiet(daemon.start().process.pid)
         measure_pages(f"The web page, with {size:,} deferred rows", daemon, sink, size, scale)
 
 

@@ -32,3 +32,9 @@ def cpu_percent(pid, seconds):
     before = cpu_seconds(pid)
     time.sleep(seconds)
     return 100 * (cpu_seconds(pid) - before) / seconds
+
+
+def wait_until_quiet(pid):
+    """As after a bulk insert of deferred rows, whose times the daemon works out once."""
+    while cpu_percent(pid, 1) > 10:
+        pass
