@@ -3073,6 +3073,11 @@ class Transactions(Database):
 
     def begin(self) -> None:
         self._all("BEGIN IMMEDIATE")
+        self._changes_before = self._sqlite.total_changes()
+
+    def has_writes(self) -> bool:
+        """Whether the transaction's commit will have anything to sync."""
+        return self._sqlite.total_changes() > self._changes_before
 
     def commit(self) -> list[Event]:
         """Make the transaction durable, and return what happened in it."""
@@ -4074,11 +4079,11 @@ class Writer:
                 operation.future.set_result(operation.result)
 
     def _commit(self, is_small: bool) -> list[Event]:
-        began = time.monotonic()
+        began, has_writes = time.monotonic(), self._store.has_writes()
         events = self._store.commit()
         took = time.monotonic() - began
         self._commit_time += (took - self._commit_time) / 16
-        if is_small and events:  # With no events, it may have had nothing to sync.
+        if is_small and has_writes:
             self._sync_time = min(took, 1.1 * self._sync_time or took)
         return events
 
