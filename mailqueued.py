@@ -28,7 +28,8 @@ The life of a mail:
 1. A `Session` reads it, `prepare` makes it a legal `Mail`, and `Store.accept` gives each recipient a row. A row that
    a program inserts by SQL reaches the last two through the `Intake`.
 2. The store places each row: in a `Lane`, by its route and priority, and at a turn that is fair to other mail.
-3. The `Scheduler` claims rows as a `Job`, and the `Dispatcher` hands that to a `Worker`.
+3. The `Scheduler` claims rows as a `Job`, and the `Dispatcher` hands that to a `Worker`. If no mail waits and a worker
+   is free, `Dispatcher.accept` does all this in the transaction of step 1.
 4. The worker renders the job for its `Connection`, transmits it, awaits `Store.fence` and writes the dot.
 5. `judge` turns each reply into an `Outcome`, and `Scheduler.finish` weighs that as evidence about the relay.
 6. `Store.record_sent` moves sent rows to the history. `Store.settle` changes the others as `after_attempt` says, and
@@ -37,11 +38,14 @@ The life of a mail:
 Some words:
 
     flow        the mail of one sender and subject, which is first offered in its order
+    mailbox     the address that a recipient's mail goes to, after aliases
+    claim       to take rows in flight: they are `sending`, and a crash is counted against them
     offer       to name a recipient to a relay. It is an attempt; a try is an attempt that counts in retry_count
     run         refusals in a row that are alike, and so point at the relay. A run begins a `Stop`
     probe       a mail let through a stop, or a connection made with no mail, to see whether the relay works
     strand      to undo a refusal that a run has blamed on the relay
     revive      to undo the tries that an outage has spent
+    pause       an operator's stops all sending. A relay's, `Health.PAUSED`, is a slow-down that ends by itself
     follower    a job that is claimed at another's fence, so that its envelope can go with the dot
 
 The daemon's tasks, on one event loop, and its threads:
@@ -53,18 +57,18 @@ The daemon's tasks, on one event loop, and its threads:
     Session         one for each client
     "commit"        slow commits and tidying                borrows the writing connection
     "large"         repairs of large mail                   opens a connection to read a large SQL row
-    HTTP, notices   the metrics, web page and notifier      each owns a `Views` connection, under a lock
+    HTTP, notices   the metrics, web page and notifier      each owns an `Admin` connection, under a lock
 
 The sections, in layers. Each uses only those above it, so the engine knows nothing of the features.
 
-    basics:    sendmail shortcut, vocabulary, log, addresses, settings, config loading
-    mail:      message format, message preparation, routing
-    engine:    policy, schema, store, writer, relay health, scheduler, relay client, delivery, ingress
-    features:  views, monitoring, reports, dkim, oauth, web page
-    program:   sendmail, daemon, setup commands, command line
+    basics:    sendmail shortcut, vocabulary, log, addresses, settings
+    mail:      messages, routing
+    engine:    policy, schema, store, writer, scheduler, relay client, delivery, ingress
+    features:  administration, monitoring, reports, dkim, oauth, web page
+    program:   sendmail, daemon, commands
 
 A new setting is a field in SETTINGS; see also NEED_A_RESTART, and `Store.apply_settings` if it changes waiting rows. A
-provider's wording is a hint in POLICY. A new command is a function and an entry in COMMAND LINE's `argument_parser`.
+provider's wording is a hint in POLICY. A new command is a function in COMMANDS, and an entry in its `argument_parser`.
 """
 
 # ======================================================================================================================
@@ -85,7 +89,7 @@ SHORTCUT_LIMIT = 256 * 1024  # Bytes of input. For more, the imports matter litt
 
 
 class SendmailCall:
-    """What makes one call unlike any other, so that the mail is the same however often, and wherever, it is made."""
+    """The time, zone, random id and user of a call are fixed once, so that each attempt makes the same mail."""
 
     def __init__(self) -> None:
         try:
@@ -93,7 +97,7 @@ class SendmailCall:
         except KeyError:
             user = f"uid{posix.getuid()}"
         now = int(time.time())
-        self.stamp = [str(now), str(time.localtime(now).tm_gmtoff), posix.urandom(10).hex(), user]
+        self.identity = [str(now), str(time.localtime(now).tm_gmtoff), posix.urandom(10).hex(), user]
         self.input = b""  # What has been read of standard input.
         self.was_sent = False  # A daemon may have the mail.
 
@@ -107,7 +111,7 @@ class SendmailCall:
         try:
             daemon.settimeout(10)
             daemon.connect(named[5:] if ours else SERVICE_SOCKET)
-            words = "\0".join([*self.stamp, *arguments]).encode(errors="surrogateescape")
+            words = "\0".join([*self.identity, *arguments]).encode(errors="surrogateescape")
             if not self._ask(daemon, b"XSENDMAIL " + words.hex().encode() + b"\r\n", 2).startswith(b"354"):
                 return False
             self.input = sys.stdin.buffer.read(SHORTCUT_LIMIT + 1)
@@ -143,6 +147,7 @@ import array
 import asyncio
 import base64
 import binascii
+import bisect
 import codecs
 import contextlib
 import dataclasses
@@ -158,7 +163,7 @@ import getopt
 import hashlib
 import hmac
 import http.client
-import importlib
+import importlib.util
 import io
 import ipaddress
 import itertools
@@ -192,7 +197,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar, cast
 
 import aiosmtpd.smtp
 import apsw
@@ -202,7 +207,13 @@ import tomli
 import uvloop
 from peewee import SQL, fn
 from playhouse.apsw_ext import APSWDatabase  # type: ignore[import-untyped]
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 
 __version__ = "0.2.0"
 
@@ -212,6 +223,8 @@ __version__ = "0.2.0"
 
 T = TypeVar("T")
 Bytes = bytes | memoryview
+Flow = tuple[str, str]  # A sender and a subject.
+Submitted = tuple[bytes, str, list[str]]  # A message as it was given to us, its sender and its recipients.
 
 CRLF = b"\r\n"
 NULL_SENDER = "<>"  # A sender of "" is merely missing.
@@ -361,6 +374,12 @@ class Job:
     outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
     was_attempted: bool = False
 
+    @classmethod
+    def of(cls, mail: Mail, mail_id: int, ids: Iterable[int], lane: str = "") -> Job:
+        rows = {id: Recipient(to, to) for id, to in zip(ids, mail.recipients, strict=True)}
+        facts = (mail.message_id, mail.accepted, mail.size, mail.eight_bit, mail.is_report)
+        return cls(rows, mail.sender, mail.subject, mail_id, *facts, mail.head, bytes(mail.body[:PIECE]), lane)
+
     @property
     def cost(self) -> int:
         """The recipients that a relay counts against its rate."""
@@ -374,7 +393,7 @@ class Event(NamedTuple):
     fields: Mapping[str, object]
     recipients: int = 1
     seconds: float = 0  # That a sent mail has taken.
-    rows: Sequence[tuple[int, str, str]] = ()  # Ids, recipients and mailboxes, each of which gets a line.
+    rows: Sequence[tuple[int, str, str]] = ()  # Ids, recipients and mailboxes. Each gets a line with these fields.
 
 
 Publish = Callable[[Sequence[Event]], None]
@@ -469,30 +488,35 @@ class Log:
 
     def __init__(self) -> None:
         self.dropped = self._reported = 0
+        self._events: deque[Event] = deque()
         self._unwritten, self._lock, self._poll = bytearray(), threading.Lock(), select.poll()
         self._poll.register(2, select.POLLOUT)
 
     def add(self, events: Iterable[Event]) -> None:
-        """The lines go out at the next `flush`."""
-        stamp, lines = log_time(time.time()), []
-        for name, fields, _, _, rows in events:
-            start = f"time={stamp} level={_LEVELS.get(name, 'info')} event={name}"
-            rest = "".join(
-                [f" {key}={each if type(each) is int else _quoted(str(each))}" for key, each in fields.items()]
-            )
+        """They are given their time and written at the next `flush`, which follows each commit and each tick."""
+        self._events.extend(events)
+
+    def _take_lines(self) -> list[str]:
+        now, lines = log_time(time.time()), []
+        while self._events:
+            name, fields, _, _, rows = self._events.popleft()
+            start, rest = f"time={now} level={_LEVELS.get(name, 'info')} event={name}", ""
+            for key, value in fields.items():
+                rest += f" {key}={value if type(value) is int else _quoted(str(value))}"
             for id, to, mailbox in rows:
                 real = f" delivered_to={_quoted(mailbox)}" if mailbox != to else ""
                 lines.append(f"{start} id={id} to={_quoted(to)}{rest}{real}\n")
             if not rows:
                 lines.append(f"{start}{rest}\n")
+        return lines
+
+    def flush(self, patience: float = 0) -> None:
         with self._lock:
+            lines = self._take_lines()
             if len(self._unwritten) > LOG_BUFFER:
                 self.dropped += len(lines)
             else:
                 self._unwritten += "".join(lines).encode()
-
-    def flush(self, patience: float = 0) -> None:
-        with self._lock:
             while self._unwritten and self._poll.poll(patience * 1000):
                 try:  # A pipe that is writable takes PIPE_BUF bytes without blocking.
                     del self._unwritten[: os.write(2, self._unwritten[: select.PIPE_BUF])]
@@ -500,10 +524,9 @@ class Log:
                     self.dropped += self._unwritten.count(b"\n")
                     self._unwritten.clear()
                     return
-            missed = 0 if self._unwritten else self.dropped - self._reported
-            self._reported += missed
-        if missed:
-            self.add([Event("log_dropped", {"lines": missed})])
+            if self.dropped > self._reported and not self._unwritten:
+                self.add([Event("log_dropped", {"lines": self.dropped - self._reported})])
+                self._reported = self.dropped
 
 
 LOG = Log()
@@ -545,7 +568,7 @@ _LIST_TOKEN = re.compile(
 MAX_ADDRESS = 254  # RFC 5321 4.5.3.1.3
 
 
-class Mailbox(NamedTuple):
+class NamedAddress(NamedTuple):
     name: str
     address: str  # As written. `parse_address` judges it.
 
@@ -561,12 +584,8 @@ def parse_address(text: str) -> str:
         if _has_stray_dots(local) and not _is_standard(local):
             local = f'"{local}"'
         address = local + at + ascii_domain(domain).removesuffix(".")
-        if (
-            address.isprintable()
-            and _is_standard(address)
-            and len(address.encode()) <= MAX_ADDRESS
-            and "\ufffd" not in text
-        ):
+        is_whole = "\ufffd" not in text and len(address.encode(errors="replace")) <= MAX_ADDRESS
+        if is_whole and address.isprintable() and _is_standard(address):
             return address
     raise BadMail(f"not a mail address: {text[:100]!r}", Rejection.ADDRESS, "553 5.1.3")
 
@@ -584,7 +603,7 @@ def ascii_domain(domain: str) -> str:
     return domain
 
 
-def split_mailboxes(text: str) -> Iterator[tuple[Mailbox | None, str]]:
+def split_address_list(text: str) -> Iterator[tuple[NamedAddress | None, str]]:
     """Cut an address list into its items: each mailbox, or None for punctuation, with the text that it spans.
 
     `email.utils.getaddresses` drops what it cannot read, and what that is varies with the Python release.
@@ -597,20 +616,20 @@ def split_mailboxes(text: str) -> Iterator[tuple[Mailbox | None, str]]:
             continue
         span = "".join(item)
         is_group_name = token == ":" and not any("@" in part and part[0] not in '"(' for part in item)
-        yield (None if is_group_name else _mailbox(item)), span
+        yield (None if is_group_name else _named_address(item)), span
         yield None, token
         item = []
 
 
-def _mailbox(tokens: list[str]) -> Mailbox | None:
+def _named_address(tokens: list[str]) -> NamedAddress | None:
     comments = [token[1:].removesuffix(")") for token in tokens if token[0] == "("]
     words = [token for token in tokens if token[0] != "("]
     text = "".join(words).strip()
     angles = [word for word in words if word[0] == "<"]
     if len(angles) == 1 and text.endswith(angles[0]):
         name = "".join(email.utils.unquote(word) for word in words if word[0] != "<").strip()
-        return Mailbox(name or " ".join(comments), angles[0][1:].removesuffix(">").strip())
-    return Mailbox(" ".join(comments), text) if text else None
+        return NamedAddress(name or " ".join(comments), angles[0][1:].removesuffix(">").strip())
+    return NamedAddress(" ".join(comments), text) if text else None
 
 
 def _is_surname(word: str) -> bool:
@@ -618,23 +637,23 @@ def _is_surname(word: str) -> bool:
     return "@" not in word and word != word.lower()
 
 
-def mailboxes(text: str) -> list[Mailbox]:
+def parse_address_list(text: str) -> list[NamedAddress]:
     """The mailboxes in a list. Bare addresses may be separated by spaces alone."""
     if _is_standard(text) and text.isascii():
-        return [Mailbox("", text)]
-    found: list[Mailbox] = []
-    for mailbox in filter(None, (mailbox for mailbox, _ in split_mailboxes(text))):
-        words = mailbox.address.split()
+        return [NamedAddress("", text)]
+    found: list[NamedAddress] = []
+    for item in filter(None, (item for item, _ in split_address_list(text))):
+        words = item.address.split()
         is_list = len(words) > 1 and all("@" in word.strip("@") and '"' not in word for word in words)
-        if mailbox.name and found and _is_surname(found[-1].address):
-            mailbox = Mailbox(f"{found.pop().address}, {mailbox.name}", mailbox.address)
-        found += [Mailbox("", word) for word in words] if is_list else [mailbox]
+        if item.name and found and _is_surname(found[-1].address):
+            item = NamedAddress(f"{found.pop().address}, {item.name}", item.address)
+        found += [NamedAddress("", word) for word in words] if is_list else [item]
     return found
 
 
 def parse_recipients(texts: Iterable[str]) -> list[str]:
     """The addresses in some address lists, once each."""
-    return unique(parse_address(mailbox.address) for text in texts for mailbox in mailboxes(text))
+    return unique(parse_address(item.address) for text in texts for item in parse_address_list(text))
 
 
 def address_key(address: str) -> str:
@@ -663,6 +682,11 @@ def host_name() -> str:
     return clean_host_name(full if full.startswith(f"{name}.") else name)
 
 
+def address_literal(ip: str) -> str:
+    """RFC 5321 4.1.3"""
+    return f"[IPv6:{ip}]" if ":" in ip else f"[{ip}]"
+
+
 def clean_host_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9.:\[\]_-]", "_", name[:253]) or "unknown"
 
@@ -684,8 +708,10 @@ def local_name(address: str) -> str | None:
 
 
 # ======================================================================================================================
-# SETTINGS: declare each key once, with its parser and default. Secret files are only named here, and read when used.
+# SETTINGS: each key, declared once with its parser and default, and read from a TOML file and the environment.
 # ======================================================================================================================
+
+# Values
 
 LARGEST_MAX_SIZE = 10**9  # SQLite's limit on one value.
 ANY_SENDER = "*"
@@ -729,6 +755,7 @@ def is_loopback(host: str) -> bool:
 
 
 def as_secret(value: object) -> str:
+    """Any text, exactly as it is written."""
     if not isinstance(value, str):
         raise ValueError("must be text in quotes")
     return value
@@ -750,6 +777,14 @@ def as_count(value: object, most: int = 10**9) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= most:
         raise ValueError(f"{value!r} is not a whole number from 1 to {most}")
     return int(text)
+
+
+def as_port(value: object) -> int:
+    return as_count(value, 65535)
+
+
+def as_id(value: object) -> int:
+    return as_count(value, 2**63 - 1)
 
 
 def _quantity(value: object, units: Mapping[str, float], example: str) -> float:
@@ -891,6 +926,9 @@ def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
     return parse_list
 
 
+# Keys. Secret files are only named here, and read when they are used.
+
+
 def setting(parse: Callable[[object], object], default: object = None, *, required: bool = False) -> Any:
     """Declare a key, with its default as a user would write it."""
     value = dataclasses.MISSING if required else None if default is None else parse(default)
@@ -1030,7 +1068,7 @@ class OAuthSettings:
 @dataclass(frozen=True, kw_only=True)
 class RelaySettings:
     host: str = setting(as_host, required=True)
-    port: int = setting(lambda value: as_count(value, 65535), 587)
+    port: int = setting(as_port, 587)
     tls: str | None = setting(one_of("starttls", "implicit", "none"))
     connections: int = setting(lambda value: as_count(value, 500), 10)
     name: str | None = setting(as_text)
@@ -1081,9 +1119,7 @@ class Settings:
     web: WebSettings = subtable(WebSettings)
     notify: NotifySettings = subtable(NotifySettings)
     dkim: tuple[DkimSettings, ...] = subtable(DkimSettings, many=True)
-    aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(
-        default_factory=dict, metadata={"names": as_alias_name, "each": as_alias_targets}
-    )
+    aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for label, count in Counter(relay.label for relay in self.relay).items():
@@ -1112,9 +1148,7 @@ class Settings:
         return self.ehlo_name(self.relay[0] if self.relay else None) or host_name()
 
 
-# ======================================================================================================================
-# CONFIG LOADING: turn a TOML file and the environment into Settings, or into one line that names the mistake.
-# ======================================================================================================================
+# Loading: the result is Settings, or one line that names the mistake.
 
 SYSTEM_CONFIG = Path("/etc/mailqueued.toml")
 ENV_PREFIX = "MAILQUEUED_"
@@ -1227,22 +1261,26 @@ def _value(declared: Mapping[str, Any], value: object, key: str, folder: Path) -
         return tuple(_build(declared["table"], table, name, folder) for table, name in zip(tables, names, strict=True))
     if "table" in declared:
         return _build(declared["table"], value, f"{key}.", folder)
-    if "each" in declared:
-        if not isinstance(value, dict):
-            raise ValueError(f"{key} must be a table, written [{key}]")
-        keys, each = {"parse": declared["names"]}, {"parse": declared["each"]}
-        found = {
-            _value(keys, name, f"{key}.{name}", folder): _value(each, item, f"{key}.{name}", folder)
-            for name, item in value.items()
-        }
-        if len(found) < len(value):
-            ((twice, _),) = Counter(map(declared["names"], value)).most_common(1)
-            raise ValueError(f"{key}.{twice} is there twice; names are compared without case")
-        return found
+    if "parse" not in declared:
+        return _aliases(value)
     try:
         return _anchored(declared["parse"](value), folder)
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from None
+
+
+def _aliases(table: object) -> dict[str, tuple[str, ...]]:
+    if not isinstance(table, dict):
+        raise ValueError("aliases must be a table, written [aliases]")
+    aliases: dict[str, tuple[str, ...]] = {}
+    for written, targets in table.items():
+        try:
+            if (name := as_alias_name(written)) in aliases:
+                raise ValueError(f"{name} is there twice; names are compared without case")
+            aliases[name] = as_alias_targets(targets)
+        except ValueError as error:
+            raise ValueError(f"aliases.{written}: {error}") from None
+    return aliases
 
 
 def _anchored(value: object, folder: Path) -> object:
@@ -1255,8 +1293,10 @@ def _anchored(value: object, folder: Path) -> object:
 
 
 # ======================================================================================================================
-# MESSAGE FORMAT: take a message apart, and repair what SMTP cannot carry. All the rest keeps its bytes.
+# MESSAGES: make what was submitted legal in SMTP. What needs no repair keeps its bytes.
 # ======================================================================================================================
+
+# Taking a message apart, and repairing it
 
 MAX_LINE = 998  # RFC 5322 2.1.1
 MAX_HEAD = 256_000
@@ -1417,8 +1457,8 @@ def _is_plain(text: str) -> bool:
     return text.isascii() and len(text) < 900 and text.replace("\t", " ").isprintable()
 
 
-def format_mailbox(mailbox: Mailbox, *, ascii_only: bool = False) -> str:
-    name, address = mailbox
+def format_address(item: NamedAddress, *, ascii_only: bool = False) -> str:
+    name, address = item
     with contextlib.suppress(BadMail):
         address = parse_address(address)
     if ascii_only and not address.isascii():  # An empty group keeps it legible (RFC 6857 3.1.8).
@@ -1432,13 +1472,22 @@ def format_mailbox(mailbox: Mailbox, *, ascii_only: bool = False) -> str:
     return f"{name} <{address}>"
 
 
-def edit_mailboxes(value: str, edit: Callable[[Mailbox], str | None]) -> str:
+def edit_address_list(value: str, edit: Callable[[NamedAddress], str | None]) -> str:
     """Replace the mailboxes for which `edit` returns text, and leave the rest of an address list alone."""
     spans = []
-    for mailbox, span in split_mailboxes(value):
-        new = edit(mailbox) if mailbox else None
+    for item, span in split_address_list(value):
+        new = edit(item) if item else None
         spans.append(f" {new}" if new else span)
     return "".join(spans).strip()
+
+
+def edit_fields(fields: Iterable[Field], names: Sequence[bytes], edit: Callable[[str], str]) -> list[Field]:
+    """Change the values of the fields with these names. A field whose value stays the same keeps its bytes."""
+    edited = []
+    for name, whole in fields:
+        is_changed = name in names and (value := edit(value_of(whole))) != value_of(whole)
+        edited.append(make_field(whole[: len(name)].decode(), value) if is_changed else (name, whole))
+    return edited
 
 
 def _encode_text(value: str) -> str:
@@ -1474,7 +1523,7 @@ def repair_field(field: Field, charset: str, *, keep_utf8: bool = False, ascii_o
         return field
     value = value_of(whole, charset)
     if _is_address_field(name):
-        value = edit_mailboxes(value.replace("\0", ""), functools.partial(format_mailbox, ascii_only=ascii_only))
+        value = edit_address_list(value.replace("\0", ""), functools.partial(format_address, ascii_only=ascii_only))
     elif name in (b"content-type", b"content-disposition"):
         value = _PARAMETER.sub(_encode_parameter, value)
     elif name in (b"references", b"in-reply-to"):
@@ -1608,7 +1657,7 @@ class Recoder:
         elif kind == "message/rfc822" and encoding not in ("base64", "quoted-printable"):
             pieces, new_encoding = self._entity(start, end, depth + 1, framed, "text/plain"), "7bit"
         else:
-            content = self.view[start : end - 2 * framed]
+            content = self.view[start : end - len(CRLF) if framed else end]
             if not is_ascii(self.data, start, end):
                 fields = label_charset(fields, content)
             pieces, new_encoding = _as_base64(content, encoding), "base64"
@@ -1617,15 +1666,17 @@ class Recoder:
         return fields, itertools.chain([CRLF], pieces)
 
     def _parts(self, start: int, end: int, depth: int, delimiter: bytes, default_type: str) -> Iterator[Bytes]:
+        def between(start: int, end: int, *, framed: bool) -> Iterator[Bytes]:
+            if in_part:
+                return self._entity(start, end, depth, framed, default_type)
+            return self._made_fit(self.data[start:end])
+
         in_part = False
         for stop, after, is_last in delimiter_lines(self.data, delimiter, start, end):
-            yield from self._entity(start, stop, depth, True, default_type) if in_part else self._filler(start, stop)
+            yield from between(start, stop, framed=True)
             yield from self._made_fit(self.data[stop:after].rstrip() + CRLF)
             start, in_part = after, not is_last
-        yield from self._entity(start, end, depth, False, default_type) if in_part else self._filler(start, end)
-
-    def _filler(self, start: int, end: int) -> Iterator[Bytes]:
-        return self._made_fit(self.data[start:end])
+        yield from between(start, end, framed=False)
 
     def _made_fit(self, lines: bytes) -> Iterator[Bytes]:
         """For the lines around MIME parts, which readers do not show and which no encoding can cover."""
@@ -1648,9 +1699,7 @@ def _as_base64(content: Bytes, encoding: str) -> Iterator[Bytes]:
         yield base64.encodebytes(content[at : at + block]).replace(b"\n", CRLF)
 
 
-# ======================================================================================================================
-# MESSAGE PREPARATION: what is done to mail once, at acceptance, by whichever way it came.
-# ======================================================================================================================
+# Preparing: what is done to mail once, at acceptance, by whichever way it came.
 
 MAX_HOPS = 100  # RFC 5321 6.3
 _MBOX_LINES = re.compile(rb"(?:>?From[ \t](?![ \t]*+:).*+\n){1,10}+")
@@ -1666,6 +1715,11 @@ def mail_time(second: int, utc_offset: int | None = None) -> str:
 
 def too_large(max_size: int) -> BadMail:
     return BadMail(f"the message is larger than queue.max_size ({max_size} bytes)", Rejection.SIZE, "552 5.3.4")
+
+
+def check_recipient_count(recipients: Sequence[str], ingress: IngressSettings) -> None:
+    if len(recipients) > ingress.max_recipients:
+        raise BadMail(f"the mail has more than ingress.max_recipients ({ingress.max_recipients}) recipients")
 
 
 def read_message(raw: bytes) -> tuple[bytes, list[Field], int]:
@@ -1692,13 +1746,13 @@ def breaks_signature(before: list[Field], after: list[Field], body_changed: bool
     return bool(names) and (body_changed or differs)
 
 
-def missing_fields(fields: list[Field], author: Mailbox, date: str, message_id: str) -> list[Field]:
+def missing_fields(fields: list[Field], author: NamedAddress, date: str, message_id: str) -> list[Field]:
     """The From, Date and Message-ID that a message lacks (RFC 6409 8), unless their absence is signed."""
     names = {name for name, _ in fields} | signed_names(fields)
     added = []
     if b"from" not in names:
         address = "MAILER-DAEMON" if author.address in ("", NULL_SENDER) else author.address
-        added.append(make_field("From", format_mailbox(Mailbox(author.name, address))))
+        added.append(make_field("From", format_address(NamedAddress(author.name, address))))
     if b"date" not in names:
         added.append((b"date", f"Date: {date}\r\n".encode()))
     if b"message-id" not in names:
@@ -1760,7 +1814,7 @@ def prepare(
         fields = [field for field in fields if field[0] not in _REMOVED_FIELDS]
     if not digest or b"from" not in first:
         new_id = f"{int(now)}.{os.urandom(10).hex()}@{host}"
-        added = missing_fields(fields, Mailbox("", sender), mail_time(int(send_after or now)), new_id)
+        added = missing_fields(fields, NamedAddress("", sender), mail_time(int(send_after or now)), new_id)
         fields = fields + added
         first.update(added)
     recoded, eight_bit, charset = None, False, USUAL_CHARSET
@@ -1772,12 +1826,11 @@ def prepare(
     subject = readable(value_of(first.get(b"subject", b""), charset)[:MAX_LINE]).encode(errors="replace").decode()
     message_id = value_of(first.get(b"message-id", b""))[:MAX_LINE]
     broke = b"dkim-signature" in first and breaks_signature(original, fields, bool(recoded))
-    return Mail(
-        sender, unique(recipients), head, body, subject, message_id, eight_bit, now, digest, priority, send_after, broke
-    )
+    to = unique(recipients)
+    return Mail(sender, to, head, body, subject, message_id, eight_bit, now, digest, priority, send_after, broke)
 
 
-def compose(author: str, to: str, subject: str, text: bytes, content_type: str) -> tuple[bytes, str, list[str]]:
+def compose(author: str, to: str, subject: str, text: bytes, content_type: str) -> Submitted:
     """The message, sender and recipients that the columns of an SQL row stand for."""
     author, to = author.strip(), to.strip()
     for column, value in (("from_address", author), ("to_address", to)):
@@ -1793,9 +1846,9 @@ def compose(author: str, to: str, subject: str, text: bytes, content_type: str) 
         raise BadMail(f"content_type {content_type[:100]!r} is not text/plain, text/html or message/rfc822")
     name, sender = parse_author(author)
     subject = re.sub(r"[\r\n]+", " ", subject).strip()
-    fields = [make_field("From", format_mailbox(Mailbox(name, sender)))] if sender not in ("", NULL_SENDER) else []
+    fields = [make_field("From", format_address(NamedAddress(name, sender)))] if sender not in ("", NULL_SENDER) else []
     fields += [
-        make_field("To", ", ".join(map(format_mailbox, mailboxes(to)))),
+        make_field("To", ", ".join(map(format_address, parse_address_list(to)))),
         make_field("Subject", subject if _is_plain(subject) and "=?" not in subject else encoded_words(subject)),
     ]
     given = _CHARSET.match(f"content-type: {content_type}".encode())
@@ -1805,13 +1858,28 @@ def compose(author: str, to: str, subject: str, text: bytes, content_type: str) 
     return join_head(fields) + mime.encode() + text, sender, recipients
 
 
-def parse_author(text: str) -> Mailbox:
+class Columns(NamedTuple):
+    """What a program has put in a row."""
+
+    from_address: str
+    to_address: str
+    subject: str
+    content_type: str
+    message: bytes
+
+    def composed(self) -> Submitted:
+        if any(len(column) > MAX_HEAD for column in self[:4]):
+            raise BadMail(f"the addresses or the subject are longer than {MAX_HEAD} bytes")
+        return compose(self.from_address, self.to_address, self.subject, self.message, self.content_type)
+
+
+def parse_author(text: str) -> NamedAddress:
     """The one sender that a From field, a from_address or `sendmail -f` names."""
-    found = mailboxes(text) or [Mailbox("", "")]
-    index = next((index for index, mailbox in enumerate(found) if "@" in mailbox.address), 0)
+    found = parse_address_list(text) or [NamedAddress("", "")]
+    index = next((index for index, item in enumerate(found) if "@" in item.address), 0)
     name, address = found[index]
-    name = ", ".join([*(mailbox.address for mailbox in found[:index]), name])  # As in: Doe, Jo <jo@example.com>
-    return Mailbox(name, parse_address(address) if address else NULL_SENDER if "<" in text else "")
+    name = ", ".join([*(item.address for item in found[:index]), name])  # As in: Doe, Jo <jo@example.com>
+    return NamedAddress(name, parse_address(address) if address else NULL_SENDER if "<" in text else "")
 
 
 @functools.lru_cache(maxsize=4)  # A mail to many recipients takes many transactions.
@@ -1832,13 +1900,14 @@ def seven_bit_message(head: bytes, body: bytes) -> tuple[bytes, Iterable[Bytes]]
 # ROUTING: whose relays a mail uses, which mailboxes it goes to, and the header to match, by the settings in force.
 # ======================================================================================================================
 
+MAX_ALIAS_DEPTH = 50
 MAX_NAMED_ORIGINALS = 500  # In X-Original-To. Providers refuse a huge header.
 
 
 def file_stamp(*files: Path | None) -> object:
     """Differs once any of the files has been changed, replaced or removed."""
     with contextlib.suppress(OSError):
-        return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(os.stat, filter(None, files))]
+        return tuple((each.st_ino, each.st_size, each.st_ctime_ns) for each in map(os.stat, filter(None, files)))
     return None
 
 
@@ -1871,15 +1940,18 @@ def read_aliases(file: Path) -> tuple[dict[str, tuple[str, ...]], dict[str, int]
 
 
 class Router:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, previous: Router | None = None) -> None:
         self.settings, self._queue = settings, settings.queue
-        self.aliases = dict(settings.aliases)
         self.route = functools.lru_cache(256)(self._route)
-        self._forget()
         self._stamp: object = ()
+        self._unreadable = ""
+        is_same_file = previous and previous._queue.aliases_file == self._queue.aliases_file
+        self.take_file_aliases(previous._file_aliases if previous and is_same_file else {})
 
-    def _forget(self) -> None:
-        """These answers depend on the aliases. A mail to many recipients asks for its head again and again."""
+    def take_file_aliases(self, found: dict[str, tuple[str, ...]]) -> None:
+        self._file_aliases: dict[str, tuple[str, ...]] = found
+        self.aliases = found | dict(self.settings.aliases)
+        # These answers depend on the aliases. A mail to many recipients asks for its head again and again.
         self.mailboxes = functools.lru_cache(256)(self._mailboxes)
         self.is_plain = functools.lru_cache(2048)(self._is_plain)
         self._rewritten = functools.lru_cache(4)(self._rewrite)
@@ -1887,13 +1959,13 @@ class Router:
     def refresh(self) -> None:
         """Read aliases_file if it has changed. While it cannot be read, its last aliases stand."""
         if (file := self._queue.aliases_file) and (stamp := file_stamp(file)) != self._stamp:
-            self._stamp = stamp
             try:
                 found, _, mistakes = read_aliases(file)
-                self.aliases = found | dict(self.settings.aliases)
+                self._stamp, self._unreadable = stamp, ""
+                self.take_file_aliases(found)
             except OSError as error:
-                mistakes = [f"cannot read {file}: {describe(error)}"]
-            self._forget()
+                mistakes = [] if describe(error) == self._unreadable else [f"cannot read {file}: {describe(error)}"]
+                self._unreadable = describe(error)
             for mistake in mistakes[:10]:
                 log("error", doing="reading queue.aliases_file", error=mistake)
 
@@ -1927,15 +1999,29 @@ class Router:
         """Whether mail for this address simply goes there."""
         return local_name(recipient) is None and not (self.aliases and self._alias_name(recipient, wildcard=False))
 
-    def problem_with(self, recipient: str, mailbox: str) -> str | None:
-        """Why a row's mail cannot go, or "" if it can, or None if the row no longer says where its aliases lead."""
+    def is_stale(self, recipient: str, mailbox: str) -> bool:
+        """Whether a row must be given its mailbox anew, as it names several recipients or its aliases have changed."""
         try:
             if (names := parse_recipients([recipient])) != [recipient]:
-                return None if names else "to_address is empty"
+                return bool(names)
+        except BadMail:
+            return False
+        found = self.mailboxes(recipient)
+        return (mailbox or recipient) not in found or (not mailbox and len(found) > 1)
+
+    def problem_with(self, recipient: str, mailbox: str) -> str:
+        """Why the mail of a row that is not stale cannot go, if so."""
+        try:
+            if not parse_recipients([recipient]):
+                return "to_address is empty"
         except BadMail as error:
             return str(error)
-        found = self.mailboxes(recipient)
-        return found.get(mailbox or recipient) if mailbox or len(found) == 1 else None
+        return self.mailboxes(recipient).get(mailbox or recipient, "")
+
+    def can_go(self, recipient: str, mailbox: str) -> bool:
+        if not mailbox and self.is_plain(recipient):
+            return True
+        return not (self.is_stale(recipient, mailbox) or self.problem_with(recipient, mailbox))
 
     def _alias_name(self, address: str, *, wildcard: bool) -> str | None:
         name = local_name(address)
@@ -1957,7 +2043,7 @@ class Router:
             is_known = is_final or local_name(address) is None or self._queue.redirect_to
             advice = f'give "{local_name(address)}" or "*" an address under [aliases], then retry'
             yield address, "" if is_known else f"{address} is a local name; {advice}"
-        elif name in path or len(path) > MAX_NESTING:
+        elif name in path or len(path) > MAX_ALIAS_DEPTH:
             # `root: root, ops@example.com` asks for a local copy as well, and there are no local mailboxes.
             if name != path[-1] or len(set(self.aliases[name])) == 1:
                 yield address, f"the aliases form a loop: {' -> '.join([*path, name])}"
@@ -1983,46 +2069,42 @@ class Router:
         if not job.inbox:
             return head
         fields, real = fields_of(head), [row.mailbox for row in job.rows.values()]
-        more = f" (and {len(real) - MAX_NAMED_ORIGINALS} more)" * (len(real) > MAX_NAMED_ORIGINALS)
+        more = f" (and {len(real) - MAX_NAMED_ORIGINALS} more)" if len(real) > MAX_NAMED_ORIGINALS else ""
         fields.insert(1, make_field("X-Original-To", ", ".join(real[:MAX_NAMED_ORIGINALS]) + more))
         return join_head(fields)
 
     def _rewrite(self, head: bytes, rewrite_from: str | None, local_names: frozenset[str | None]) -> bytes:
-        fields, reply_to, aliased = fields_of(head), "", functools.partial(self._aliased, local_names)
-        for index, (name, whole) in enumerate(fields):
-            if name in (b"from", b"sender"):
-                value, lost = self._with_new_author(value_of(whole), rewrite_from)
-                reply_to = lost if name == b"from" else reply_to
-            elif name in (b"to", b"cc") and self.aliases:
-                value = edit_mailboxes(value_of(whole), aliased)
-            else:
-                continue
-            if value != value_of(whole):
-                fields[index] = make_field(whole[: len(name)].decode(), value)
+        fields = fields_of(head)
+        _, reply_to = self._with_new_author(first_value(fields, b"from"), rewrite_from)
+        fields = edit_fields(fields, (b"from", b"sender"), lambda value: self._with_new_author(value, rewrite_from)[0])
+        if self.aliases:
+            aliased = functools.partial(self._aliased, local_names)
+            fields = edit_fields(fields, (b"to", b"cc"), lambda value: edit_address_list(value, aliased))
         if reply_to and not first_value(fields, b"reply-to"):
             fields = set_field(fields, "Reply-To", reply_to)
         return join_head(fields)
 
-    def _aliased(self, recipients: frozenset[str | None], mailbox: Mailbox) -> str | None:
+    def _aliased(self, recipients: frozenset[str | None], item: NamedAddress) -> str | None:
         # "*" is not for every stray word in To, such as the Doe of: Doe, Jo <jo@example.com>
-        if not self._alias_name(mailbox.address, wildcard=local_name(mailbox.address) in recipients):
+        if not self._alias_name(item.address, wildcard=local_name(item.address) in recipients):
             return None
-        found = [each for each, problem in self.mailboxes(mailbox.address).items() if "@" in each and not problem]
-        if mailbox.address in found:
+        found = [each for each, problem in self.mailboxes(item.address).items() if "@" in each and not problem]
+        if item.address in found:
             return None
-        return ", ".join(format_mailbox(Mailbox(mailbox.name * (len(found) == 1), each)) for each in found)
+        name = item.name if len(found) == 1 else ""
+        return ", ".join(format_address(NamedAddress(name, each)) for each in found)
 
     def _with_new_author(self, value: str, rewrite_from: str | None) -> tuple[str, str]:
         """A From or Sender value as it should leave, and where replies should go if it has lost an outside address."""
-        found = mailboxes(value)
+        found = parse_address_list(value)
         with contextlib.suppress(BadMail):
-            found = [parse_author(value)] if sum("@" in mailbox.address for mailbox in found) == 1 else found
+            found = [parse_author(value)] if sum("@" in item.address for item in found) == 1 else found
         name, address = found[0] if found else ("", "")
         new = rewrite_from or self.public_sender(address)
         if new.lower() == address.lower():
             return value, ""
-        reachable = [format_mailbox(mailbox) for mailbox in found if local_name(mailbox.address) is None]
-        return format_mailbox(Mailbox(name, new)), ", ".join(reachable)
+        reachable = [format_address(item) for item in found if local_name(item.address) is None]
+        return format_address(NamedAddress(name, new)), ", ".join(reachable)
 
 
 def is_among(address: str, patterns: Sequence[str]) -> bool:
@@ -2038,6 +2120,7 @@ EXTRA_OFFERS = (60, 300, 900, HOUR)  # Waits between the default tries. The last
 GIVE_UP_AFTER = 5 * DAY  # For mail whose refusals spend no try (RFC 5321 4.5.4.1).
 RECENT_FAILURE = 60  # Seconds in which a run can still undo a failure. Later, someone may have acted on it.
 NEVER = 1e18
+UNKNOWN_DUE = 0  # A `due` that has passed, so that `after_wait` works out the true one. The triggers set it too.
 SETUP_STEPS = (Step.DNS, Step.CONNECT, Step.GREETING, Step.EHLO, Step.TLS, Step.TOKEN, Step.LOGIN)
 
 # What can move a row, and from which states. The comments give the states that it can lead to.
@@ -2245,7 +2328,7 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
 
 
 def after_wait(row: Entry, now: float, queue: QueueSettings) -> Entry | None:
-    """A row whose `due` has come, or is 0 because it must be worked out anew. None purges it."""
+    """A row whose `due` has come, or is UNKNOWN_DUE. None purges it."""
     tried = row.last_try_time
     if row.state == State.FAILED:
         row = row._replace(last_try_time=min(tried or now, now))
@@ -2256,8 +2339,10 @@ def after_wait(row: Entry, now: float, queue: QueueSettings) -> Entry | None:
     if row.state == State.SCHEDULED and row.send_after > now:
         return row._replace(due=row.send_after)
     if row.state == State.DEFERRED:
-        if not row.due and tried and tried <= now and ((later := _deferred(row, tried, queue)).due or 0) > now:
-            return later
+        if row.due == UNKNOWN_DUE and tried and tried <= now:
+            later = _deferred(row, tried, queue)
+            if later.due and later.due > now:
+                return later
         if row.retry_count >= queue.tries:  # max_tries has been lowered, or the row came from elsewhere.
             return _failed(row._replace(error=row.error or "no tries left"), now, queue)
     return row._replace(last_try_time=tried and min(tried, now)).requeued()
@@ -2294,6 +2379,10 @@ def _column(kind: Any, default: str, *checks: str) -> Any:
 class _Model(peewee.Model):
     class Meta:
         database = _DIALECT
+
+        @staticmethod
+        def table_function(model: type) -> str:
+            return f"email_{model.__name__.lower()}"
 
 
 class Row(_Model):
@@ -2354,9 +2443,6 @@ class History(_Model):
     attempts = peewee.IntegerField(null=True)
     mail_id = peewee.IntegerField(null=True)
 
-    class Meta:
-        table_name = "email_history"
-
 
 class LongText(_Model):
     """A long `message`, moved out of its row: SQLite loads and rewrites a whole row to update one column."""
@@ -2392,7 +2478,6 @@ class Piece(_Model):
     data = peewee.BlobField()
 
     class Meta:
-        table_name = "email_piece"
         indexes = ((("mail_id", "start"), True),)
 
 
@@ -2401,9 +2486,6 @@ class Kept(_Model):
 
     id = peewee.IntegerField(primary_key=True)
     time = peewee.FloatField(index=True)
-
-    class Meta:
-        table_name = "email_kept"
 
 
 class Seen(_Model):
@@ -2414,9 +2496,6 @@ class Seen(_Model):
     digest = peewee.BlobField(index=True)
     recipient = peewee.BlobField()  # A digest too.
 
-    class Meta:
-        table_name = "email_seen"
-
 
 class Repeat(_Model):
     """A mail that repeat_limit let through."""
@@ -2426,7 +2505,6 @@ class Repeat(_Model):
     digest = peewee.BlobField()
 
     class Meta:
-        table_name = "email_repeat"
         indexes = ((("digest", "time"), False),)
 
 
@@ -2437,9 +2515,6 @@ class Offer(_Model):
     time = peewee.FloatField()
     relay = peewee.TextField()
     recipients = peewee.IntegerField()
-
-    class Meta:
-        table_name = "email_offer"
 
 
 class Note(_Model):
@@ -2476,10 +2551,9 @@ def _refusals(rules: Mapping[str, str]) -> str:
 
 def _value_rules(is_new: str) -> dict[str, str]:
     """`is_new` is the condition that a statement has given the column {0} a value."""
-    time = (
-        "nullif(new.{0}, '') IS NOT NULL AND NOT (new.{0} GLOB '[12][0-9][0-9][0-9]-*' AND datetime(new.{0}) NOTNULL)"
-    )
-    times = {name: f"{is_new} AND {time}".format(name) for name in ("last_try_time", "created", "send_after")}
+    is_time = "new.{0} GLOB '[12][0-9][0-9][0-9]-*' AND datetime(new.{0}) NOTNULL"
+    is_wrong = f"{is_new} AND nullif(new.{{0}}, '') IS NOT NULL AND NOT ({is_time})"
+    times = {name: is_wrong.format(name) for name in ("last_try_time", "created", "send_after")}
     return {
         "only the daemon makes a row sending": "new.state = 'sending' AND NOT new.flight",
         "attempts must be a whole number": "typeof(new.attempts) != 'integer' OR new.attempts NOT BETWEEN 0 AND 1e9",
@@ -2606,6 +2680,7 @@ _TRIGGERS = {
         AFTER DELETE ON email_mail WHEN old.size > {PIECE}
         BEGIN DELETE FROM email_piece WHERE mail_id = old.id; END""",
 }
+_OUR_TRIGGERS = {f"email_queue_{name}" for name in _TRIGGERS}
 
 _PRAGMAS = {
     "synchronous": 2,  # FULL. With less, a power cut could undo a 250 or a fence.
@@ -2662,6 +2737,10 @@ def _text(column: Any) -> Any:
     return fn.coalesce(_raw(column), "")
 
 
+def _as_text(row: Iterable[Any]) -> list[Any]:
+    return [decoded(each) if type(each) is bytes else each for each in row]
+
+
 def _unindexed(column: Any) -> Any:
     """Keep the planner from choosing an index for this column's sake."""
     return peewee.NodeList((SQL("+"), column), glue="")
@@ -2670,6 +2749,30 @@ def _unindexed(column: Any) -> Any:
 def lock_file(database: Path) -> Path:
     """It holds the daemon's process id, and its time says when the cycle last made progress."""
     return Path(f"{database}-lock")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(file: Path, owner_like: Path | None = None) -> Iterator[IO[bytes]]:
+    """An empty private file to fill. It takes the place of `file` whole, or not at all."""
+    with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}-", delete=False) as new:
+        try:
+            yield new
+            new.flush()
+            if owner_like:
+                give_away(new.fileno(), owner_like)
+            os.fsync(new.fileno())
+            os.replace(new.name, file)
+            sync(file.parent)
+        finally:
+            Path(new.name).unlink(missing_ok=True)
 
 
 def give_away(descriptor: int, model: Path) -> None:
@@ -2684,7 +2787,7 @@ def daemon_lock(database: Path, if_taken: UserError) -> Iterator[int]:
     try:
         mode = database.stat().st_mode & 0o666 if database.exists() else 0o600
         is_new = not lock_file(database).exists()
-        lock = os.open(lock_file(database), os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL) * is_new, mode)
+        lock = os.open(lock_file(database), os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL if is_new else 0), mode)
     except OSError as error:
         raise UserError(f"cannot open {lock_file(database)}: {describe(error)}") from None
     try:
@@ -2716,7 +2819,9 @@ class Database:
     """One connection to a queue's file, for one thread at a time. Only the holder of the lock may create it."""
 
     def __init__(self, path: Path, *, has_lock: bool = False, patience: float = 30) -> None:
-        self.path, self._suffixes = path, ("", "-wal", "-shm", *["-lock"] * has_lock)
+        self.path = path
+        self._files = [f"{path}{suffix}" for suffix in ("", "-wal", "-shm", "-lock") if has_lock or suffix != "-lock"]
+        self._triggers: tuple[int, list[str]] = 0, []  # A version of the schema, and their names in it.
         self._peewee = APSWDatabase(str(path), thread_safe=False, timeout=30, flags=apsw.SQLITE_OPEN_READWRITE)
         try:
             if has_lock:
@@ -2739,7 +2844,7 @@ class Database:
             code = error.exit_code if isinstance(error, UserError) else 1
             raise UserError(f"cannot use the database {path}: {describe(error)}", code) from error
         self._sqlite.set_busy_timeout(int(patience * 1000))
-        self._files = self._identify()
+        self._inodes = self._identify()
 
     def _set_up(self, has_lock: bool) -> None:
         is_new = not (self._value("SELECT count(*) FROM sqlite_master") or self._value("PRAGMA application_id"))
@@ -2753,12 +2858,12 @@ class Database:
             self._all(f"PRAGMA {name} = {value}")
             if self._value(f"PRAGMA {name}") != value:
                 raise UserError(f"SQLite would not set {name} = {value}; is this a local file system?")
+        if has_lock:
+            self._all("PRAGMA cache_size = -16000")  # KiB. A transaction that outgrows it writes some pages twice.
         if version < FORMAT:
             older = UserError("an older mailqueued is serving it; restart the daemon to upgrade", os.EX_TEMPFAIL)
-            with (
-                contextlib.nullcontext() if has_lock else daemon_lock(self.path, older),
-                self._peewee.atomic("IMMEDIATE"),
-            ):
+            lock = contextlib.nullcontext() if has_lock else daemon_lock(self.path, older)
+            with lock, self._all_or_nothing():
                 self._bring_up_to_date()
 
     def _bring_up_to_date(self) -> None:
@@ -2787,17 +2892,17 @@ class Database:
         for field in (StoredMail.mailboxes, *(field for field in new if field.name not in ("lane", "inserted"))):
             definition = _sql(field.ddl(_DIALECT.get_sql_context()))
             self._all(f"ALTER TABLE {field.model._meta.table_name} ADD COLUMN {definition}")
-        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        with self._without_triggers():
+            self._all("""
+                UPDATE email_queue SET lane = NULL, inserted = min(inserted, unixepoch()),
+                    state = iif(state = 'sending' AND NOT flight, 'queued', state),
+                    attempts = iif(last_try_time ISNULL OR outage, 0, iif(state = 'deferred', retry_count, 1))""")
         self._all(f"""
-            UPDATE email_queue SET lane = NULL, inserted = min(inserted, unixepoch()),
-                state = iif(state = 'sending' AND NOT flight, 'queued', state),
-                attempts = iif(last_try_time ISNULL OR outage, 0, iif(state = 'deferred', retry_count, 1));
             DELETE FROM queue_note WHERE name IN ('relays', 'suspects') OR name LIKE 'relay %' OR name LIKE 'error %';
             UPDATE sqlite_master SET sql = replace(sql, '''uncertain'' OR state = ''held'')',
                 '''uncertain'' OR state = ''held'' OR state = ''scheduled'')') WHERE name = 'email_queue';
             PRAGMA schema_version = {self._value("PRAGMA schema_version") + 1};
             PRAGMA writable_schema = RESET""")
-        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
 
     def _make_way_for(self, new_columns: set[str]) -> None:
         columns = self._values("SELECT lower(name) FROM pragma_table_xinfo('email_queue')")
@@ -2813,9 +2918,7 @@ class Database:
             elif kind == "table":
                 self._all(f"ALTER TABLE {name} RENAME TO {free}")
             else:
-                sql = self._value(
-                    "SELECT sql FROM sqlite_master WHERE lower(name) = :name AND type = :kind", name=name, kind=kind
-                )
+                sql = self._value(f"SELECT sql FROM sqlite_master WHERE lower(name) = '{name}' AND type = '{kind}'")
                 self._all(f"DROP {kind} {name}; {re.sub(name, free, sql, count=1, flags=re.IGNORECASE)}")
             log("renamed", **{kind: name}, to=free)
 
@@ -2827,6 +2930,27 @@ class Database:
     def execute(self, sql: str) -> None:
         """Run a statement as an outside program would."""
         self._all(sql)
+
+    def rollback(self) -> None:
+        if self._sqlite.in_transaction:  # On a full disk, SQLite may have rolled back already.
+            self._all("ROLLBACK")
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        self._all("BEGIN IMMEDIATE")
+        try:
+            yield
+            self._all("COMMIT")
+        finally:
+            self.rollback()
+
+    @contextlib.contextmanager
+    def _without_triggers(self) -> Iterator[None]:
+        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        try:
+            yield
+        finally:
+            self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
 
     def _all(self, sql: str, **values: Any) -> list[Any]:
         try:
@@ -2877,17 +3001,18 @@ class Database:
 
     # The file
 
-    def _stat(self, suffix: str) -> os.stat_result | None:
+    @staticmethod
+    def _stat(file: str) -> os.stat_result | None:
         try:
-            return os.stat(f"{self.path}{suffix}")
+            return os.stat(file)
         except FileNotFoundError:
             return None
 
     def _identify(self) -> list[int | None]:
-        return [file and file.st_ino for file in map(self._stat, self._suffixes)]
+        return [file and file.st_ino for file in map(self._stat, self._files)]
 
     def is_in_place(self) -> bool:
-        return self._identify() == self._files
+        return self._identify() == self._inodes
 
     def check_file(self) -> None:
         """Stop if the file or a side file has been removed or replaced, and save what only this connection can see."""
@@ -2896,34 +3021,26 @@ class Database:
         rescue = Path(f"{self.path}-rescued-{int(time.time())}")
         with contextlib.suppress(StoreError, Damaged, OSError):
             self._sqlite.set_busy_timeout(5000)
-            if self._identify()[0] == self._files[0] and not self._value("PRAGMA wal_checkpoint(TRUNCATE)"):
+            if self._identify()[0] == self._inodes[0] and self.empty_wal():
                 raise UserError(f"a side file of {self.path} was removed; the queue is whole, and needs a restart")
             self.copy_to(rescue)
-        saved = f"; `mailqueued restore {rescue}` brings its mail back" * rescue.exists()
+        saved = f"; `mailqueued restore {rescue}` brings its mail back" if rescue.exists() else ""
         raise UserError(f"{self.path} was removed or replaced while in use{saved}")
 
     def copy_to(self, file: Path) -> None:
-        """A consistent private copy, which appears whole or not at all."""
-        with tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}-") as copy:
-            self._all("VACUUM INTO :file", file=copy.name)
-            os.fsync(copy.fileno())
-            os.link(copy.name, staged := f"{copy.name}-whole")
-            os.replace(staged, file)
-        sync_folder(file.parent)
+        """A consistent private copy."""
+        with replacing(file) as new:
+            self._all("VACUUM INTO :file", file=new.name)
 
     def file_size(self) -> int:
-        return sum(file.st_size for file in map(self._stat, ("", "-wal")) if file)
+        return sum(file.st_size for file in map(self._stat, self._files[:2]) if file)
 
     def free_bytes(self) -> int:
         return int(self._value("PRAGMA freelist_count")) * PAGE_SIZE
 
-    def enlarge_cache(self) -> None:
-        """A transaction that outgrows the cache writes some pages twice."""
-        self._all("PRAGMA cache_size = -16000")  # KiB
-
     def last_write(self) -> float | None:
         """When the WAL last changed, or None if it is empty."""
-        wal = self._stat("-wal")
+        wal = self._stat(f"{self.path}-wal")
         return wal.st_mtime if wal and wal.st_size else None
 
     def fit_wal(self, spare: int, mail_size: int) -> None:
@@ -2946,39 +3063,25 @@ class Database:
 
         That is done for each small table that holds text. VACUUM would also write the whole history each time.
         """
-        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
-        try:
-            self._all("BEGIN IMMEDIATE")
-            for table, text in {
-                "email_queue": "message",
-                "email_text": "message",
-                "email_mail": "body",
-                "email_piece": "data",
-            }.items():
+        texts = {"email_queue": "message", "email_text": "message", "email_mail": "body", "email_piece": "data"}
+        with self._without_triggers(), self._all_or_nothing():
+            for table, text in texts.items():
                 sizes = f"SELECT coalesce(octet_length({text}), 0) + 1000 AS size FROM {table} LIMIT 5000"
                 if self._value(f"SELECT total(size) FROM ({sizes})") < SCRUBBED_TABLE:
                     columns = ", ".join(self._column_names(table).values())
                     self._all(f"""
                         CREATE TEMP TABLE copy AS SELECT {columns} FROM {table}; DELETE FROM {table};
                         INSERT INTO {table} ({columns}) SELECT * FROM temp.copy; DROP TABLE temp.copy""")
-            self._all("COMMIT")
-        finally:
-            if self._sqlite.in_transaction:
-                self._all("ROLLBACK")
-            self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
+
+    def _has_users_triggers(self) -> bool:
+        if (version := self._value("PRAGMA schema_version")) != self._triggers[0]:
+            self._triggers = version, self._values("SELECT name FROM sqlite_master WHERE type = 'trigger'")
+        return not _OUR_TRIGGERS.issuperset(self._triggers[1])
 
     def _column_names(self, table: str, schema: str = "main") -> dict[str, str]:
         """Users' own included, each with its quoted form."""
         names = self._values("SELECT name FROM pragma_table_info(:table, :schema)", table=table, schema=schema)
         return {name: '"' + name.replace('"', '""') + '"' for name in names}
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 # ======================================================================================================================
@@ -3009,19 +3112,9 @@ class Lane(NamedTuple):
         return Lane(int(rank), int(skipped), route)
 
 
-class Columns(NamedTuple):
-    """What a program has put in a row."""
-
-    from_address: str
-    to_address: str
-    subject: str
-    content_type: str
-    message: bytes
-
-    def composed(self) -> tuple[bytes, str, list[str]]:
-        if any(len(column) > MAX_HEAD for column in self[:4]):
-            raise BadMail(f"the addresses or the subject are longer than {MAX_HEAD} bytes")
-        return compose(self.from_address, self.to_address, self.subject, self.message, self.content_type)
+@functools.lru_cache(maxsize=256)
+def first_lane(priority: str | None, route: str) -> str:
+    return str(Lane(PRIORITIES.index(priority or "normal"), 0, route))
 
 
 class Unplaced(NamedTuple):
@@ -3043,52 +3136,64 @@ def _require_effect(had_effect: bool) -> None:
         raise Vetoed("a trigger on email_queue has skipped one of the daemon's writes")
 
 
+def is_damaged(data: object) -> bool:
+    """Stored mail has no NUL, and a page that has been overwritten almost surely does."""
+    return not isinstance(data, bytes) or b"\0" in data
+
+
 def _is(column: Any, value: Any) -> Any:
     return peewee.Expression(column, "IS", value)
 
 
 def _update_rows(**values: object) -> Any:
-    return Row.update(**values, daemon_writes=fn.abs(Row.daemon_writes) + 1).where(_among_ids(Row.id))
+    return Row.update(**values, **_AS_DAEMON).where(_among_ids(Row.id))
 
 
+_AS_DAEMON = {"daemon_writes": fn.abs(Row.daemon_writes) + 1}
 _IS_THIS_ROW = Row.id == _p("id")
 _IS_AT_REST = (Row.state == State.QUEUED) & (Row.flight == 0)
 _IS_WAITING = _IS_AT_REST & (Row.lane == _p("lane"))
+_IS_OF_SENDER = _IS_WAITING & (Row.sender == _p("sender"))
 _IS_UNPLACED = _IS_AT_REST & Row.lane.is_null()
-_IN_ORDER = (Row.sender, Row.turn, Row.created, Row.send_after)
 _IS_PAUSED = fn.EXISTS(Note.select(SQL("1")).where((Note.name == "paused") & (Note.value == 1)))
 _PRIORITY = fn.nullif(fn.lower(fn.trim(Row.priority)), "")
 
 
 class Transactions(Database):
-    """A connection, with the notes and the events of its transaction."""
+    """A connection, with the notes and the events of its transaction. Each class below adds one job to the last."""
 
     def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
         super().__init__(router.settings.queue.database, has_lock=has_lock, patience=patience)
         self.configure(router)
-        self._events: list[Event] = []
+        self.lanes: set[str] = set()  # That this connection has put rows in, and has not since found empty.
+        self.arrivals: deque[tuple[int, Flow]] = deque(maxlen=BATCH)  # Rows placed for a first offer.
+        self.last_mail_size = 0
+        self._last_turn = 0
+        self._damaged: set[int | None] = set()  # Rows whose mail cannot be read. None: one not yet known.
+        self._start_afresh()
 
     def configure(self, router: Router) -> None:
         self.router, self.queue = router, router.settings.queue
 
+    def _start_afresh(self) -> None:
+        """What holds for one transaction only."""
+        self._events: list[Event] = []
+        self._next_turns: dict[tuple[object, ...], int] = {}  # By lane and flow.
+        self._sent: list[tuple[str, str, str | None, int, int]] = []  # See `record_sent`.
+        self._changes_before = self._sqlite.total_changes()
+
     def begin(self) -> None:
         self._all("BEGIN IMMEDIATE")
-        self._changes_before = self._sqlite.total_changes()
+        self._start_afresh()
 
     def has_writes(self) -> bool:
         """Whether the transaction's commit will have anything to sync."""
-        return self._sqlite.total_changes() > self._changes_before
+        return bool(self._sent) or self._sqlite.total_changes() > self._changes_before
 
     def commit(self) -> list[Event]:
         """Make the transaction durable, and return what happened in it."""
         self._all("COMMIT")
-        events, self._events = self._events, []
-        return events
-
-    def rollback(self) -> None:
-        self._events = []
-        if self._sqlite.in_transaction:  # On a full disk, SQLite may have rolled back already.
-            self._all("ROLLBACK")
+        return self._events
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -3118,15 +3223,15 @@ class Transactions(Database):
         self._events += [Event(*event[:3]) for left in self._values(self._LEFT_EVENTS) for event in json.loads(left)]
 
     _TALLY = _sql(
-        Note.insert(name=_p("name"), value=_p("count")).on_conflict(
-            conflict_target=[Note.name], update={Note.value: Note.value + _p("count")}
+        Note.insert(**_ps("name", "value")).on_conflict(
+            conflict_target=[Note.name], update={Note.value: Note.value + _p("value")}
         )
     )
 
     def _record(self, name: str, fields: dict[str, object], recipients: int = 1) -> None:
         self._events.append(Event(name, fields, recipients))
         if name in LASTING_EVENTS:
-            self._all(self._TALLY, name=f"count {name}", count=recipients)
+            self._all(self._TALLY, name=f"count {name}", value=recipients)
 
     _NOTES = _sql(Note.select(Note.name, Note.value))
     _SET_NOTE = _sql(Note.insert(**_ps("name", "value")).on_conflict_replace())
@@ -3138,36 +3243,14 @@ class Transactions(Database):
         self._each(self._SET_NOTE, notes.items())
 
 
-class Store(Transactions):
-    def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
-        super().__init__(router, has_lock=has_lock, patience=patience)
-        self.lanes: set[str] = set()  # That this connection has put rows in, and has not since found empty.
-        self.arrivals: deque[tuple[int, str]] = deque(
-            maxlen=BATCH
-        )  # The ids and senders of rows placed for a first offer.
-        self.last_mail_size = 0
-        self._last_turn = 0
-        self._next_turns: dict[tuple[object, ...], int] = {}  # By flow, within one transaction.
-        self._sent: list[tuple[str, str, str | None, int, int]] = []  # The same. The values of _WAS_SENT.
-        self._damaged: set[int | None] = set()  # Rows whose mail could not be read. None is one of several.
+class Entries(Transactions):
+    """Reads rows for the policy, writes back what it decides, and removes what is finished."""
 
-    def begin(self) -> None:
-        super().begin()
-        self._next_turns, self._sent = {}, []
-
-    def commit(self) -> list[Event]:
-        self._delete_sent()
-        return super().commit()
-
-    # Rows, as the policy sees and changes them
-
+    _SINCE = fn.max(*(fn.coalesce(fn.unixepoch(each), 0) for each in (Row.created, Row.send_after, Row.reset_time)))
     _ENTRIES = _sql(
         Row.select(Row.id, Row.state, Row.retry_count, fn.unixepoch(Row.last_try_time), _text(Row.error), Row.lane)
         .select_extend(Row.due, Row.backoffs, Row.attempts, Row.outage, Row.resent, Row.crashes)
-        .select_extend(fn.coalesce(Row.symptoms, ""), fn.coalesce(Row.relay, ""), Row.report_due)
-        .select_extend(
-            fn.max(*(fn.coalesce(fn.unixepoch(t), 0) for t in (Row.created, Row.send_after, Row.reset_time)))
-        )
+        .select_extend(fn.coalesce(Row.symptoms, ""), fn.coalesce(Row.relay, ""), Row.report_due, _SINCE)
         .select_extend(fn.coalesce(fn.unixepoch(Row.send_after), 0), Row.report_id, Row.mail_id)
         .select_extend(fn.coalesce(_PRIORITY, "normal"), _text(Row.from_address), _text(Row.to_address))
         .select_extend(fn.coalesce(Row.mailbox, ""), _text(Row.subject), fn.coalesce(StoredMail.message_id, ""))
@@ -3176,221 +3259,51 @@ class Store(Transactions):
     )
     _SAVED = _ps(*Entry._fields[1 : Entry._fields.index("since")])
     _SAVED |= {"last_try_time": fn.datetime(_p("last_try_time"), "unixepoch"), "error": fn.nullif(_p("error"), "")}
-    _SAVE = _sql(_update_rows(**_SAVED, flight=0, fenced=0))
+    _SAVE = _sql(Row.update(**_SAVED, **_AS_DAEMON, flight=0, fenced=0).where(_IS_THIS_ROW))
 
     def entries(self, ids: Iterable[int], move: str | None = None) -> list[Entry]:
         """Those of the rows that still exist, and are in a state that the `move` can start from."""
-        return [
-            Entry._make([decoded(each) if type(each) is bytes else each for each in row])
-            for row in self._by_id(self._ENTRIES, ids)
-            if not move or row[1] in MOVES[move]
-        ]
+        rows = (Entry._make(_as_text(row)) for row in self._by_id(self._ENTRIES, ids))
+        return [row for row in rows if not move or row.state in MOVES[move]]
 
     def _save(self, rows: Sequence[Entry]) -> None:
         """This also takes the rows out of flight, and lifts their fences."""
-        self._each(self._SAVE, ({**row._asdict(), "first": row.id, "last": row.id} for row in rows))
+        self._each(self._SAVE, (row._asdict() for row in rows))
         self.lanes.update(row.lane for row in rows if row.lane and row.state == State.QUEUED)
 
-    _DELETE = _sql(Row.delete().where(_among_ids(Row.id)))
-    _DELETE_SENT = _sql(Row.delete().where(_among_ids(Row.id) & (_unindexed(Row.flight) == 1)))
-    _CONCLUDE = _sql(
-        History.update(outcome=_p("outcome"), reply=fn.coalesce(_p("reply"), History.reply)).where(
-            _among_ids(History.id)
-        )
-    )
-    _WAS_SENT = """
-        UPDATE email_history SET outcome = 'sent', attempts = attempts + 1, relay = ?, reply = ?,
-            delivered_to = coalesce(?, delivered_to) WHERE id BETWEEN ? AND ?"""
+    _KEEP = _sql(Kept.insert(**_ps("id", "time")).on_conflict_replace())
 
-    def remove(self, ids: Sequence[int], outcome: str, reply: str | None = None) -> None:
-        for row in self.entries(ids):
-            if row.id in self._damaged:
+    def settle(self, outcomes: Mapping[int, Outcome], now: float, relay: str = "", failover: str = "") -> None:
+        """Record why each of these rows was not sent."""
+        rows = self.entries(outcomes, "attempt")
+        self.forget(Seen, list(outcomes.keys() - {row.id for row in rows}))  # Deleted in flight.
+        changed = [after_attempt(row, outcomes[row.id], relay, failover, now, self.queue) for row in rows]
+        self._save(changed)
+        for before, row in zip(rows, changed, strict=True):
+            outcome = outcomes[row.id]
+            if outcome is DAMAGED and row.mail_id:  # Or deleting the row would stumble on the damage too.
                 self._all(self._KEEP, id=row.mail_id, time=NEVER)
-            with self._touching_mail_of(row.id):
-                self._by_id(self._DELETE, [row.id])
-            _require_effect(self._changed == 1)
-        self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply)
+            if outcome.verdict is Verdict.UNSAFE:
+                self._record("held", {**row.fields(), "error": row.error})
+            elif row._replace(state=before.state) != before:
+                self._record_attempt(row, outcome)
 
-    @contextlib.contextmanager
-    def _touching_mail_of(self, id: int | None) -> Iterator[None]:
-        """SQLite writes no more in a transaction that has met damage, so the row is dealt with in the next."""
-        try:
-            yield
-        except Damaged as error:
-            if id in self._damaged:  # It is not in the mail, then.
-                raise
-            self._damaged.add(id)
-            raise StoreError("a stored mail is damaged") from error
+    def _record_attempt(self, row: Entry, outcome: Outcome) -> None:
+        name = str(row.state)
+        if row.state == State.QUEUED:
+            name = {Verdict.UNCERTAIN: "uncertain", Verdict.STRANDED: "stranded"}.get(outcome.verdict, "throttled")
+        fields = {**row.fields(), "relay": row.relay, "step": outcome.step or "", "reply": outcome.text}
+        fields |= {"tries": row.retry_count, "attempts": row.attempts}
+        if row.due and row.state != State.FAILED:
+            fields["next_try"] = log_time(row.due)
+        self._record(name, fields)
 
-    # Taking mail in
-
-    _MAIL_VALUES = (
-        "message_id",
-        "accepted",
-        "size",
-        "eight_bit",
-        "is_report",
-        "recipients",
-        "head",
-        "body",
-        "mailboxes",
-    )
-    _ADD_MAIL = _sql(StoredMail.insert(**_ps(*_MAIL_VALUES)))
-    _ADD_PIECE = _sql(Piece.insert(**_ps("mail_id", "start", "data")))
-    _ROW_VALUES = _ps("to_address", "from_address", "mail_id", "lane", "sender", "turn", "priority", "send_after")
-    _ADD_ROW = _sql(Row.insert(**_ROW_VALUES, **_ps("subject", "created"), daemon_writes=-1))
-    _TEXT_TYPE = fn.coalesce(Row.content_type, "text/plain")  # On a row without `message`, it shows that SQL made it.
-    _ADOPT_ROW = _sql(
-        _update_rows(
-            **_ROW_VALUES,
-            state=State.QUEUED,
-            content_type=fn.iif(Row.message.is_null(), _TEXT_TYPE, Row.content_type),
-            flight=0,
-            crashes=0,
-            due=None,
-        )
-    )
-    _SHARED = (Row.subject, Row.from_address, Row.mail_id, Row.lane, Row.sender, Row.priority, Row.send_after)
-    _ADD_SIBLINGS = _sql(
-        Row.insert_from(
-            Row.select(*_SHARED, Row.created, fn.iif(Row.message.is_null(), Row.content_type, _TEXT_TYPE))
-            .select_extend(SQL("j.value ->> 0"), SQL("j.value ->> 1"), Row.turn + SQL("j.key + 1"), SQL("-1"))
-            .from_(Row, SQL("json_each(:pairs) AS j"))
-            .where(_IS_THIS_ROW),
-            [*_SHARED, Row.created, Row.content_type, Row.to_address, Row.mailbox, Row.turn, Row.daemon_writes],
-        ).returning(Row.id)
-    )
-    _DROP_TEXT = _sql(LongText.delete().where(LongText.id == _p("id")))
-    _REMEMBER = _sql(
-        Seen.insert(**_ps("id", "time", "digest", "recipient")).on_conflict(  # Quicker than OR REPLACE.
-            conflict_target=[Seen.id], preserve=[Seen.time, Seen.digest, Seen.recipient]
-        )
-    )
-
-    def accept(self, mail: Mail, client: str, *, place: bool = True, adopting: int | None = None) -> int:
-        """Store a mail with a row for each recipient, and return the first row's id.
-
-        Only the daemon may `place` rows. `adopting` is the SQL row that it was made from, which becomes the first.
-        """
-        recipients, earlier_id = self._without_duplicates(mail, client)
-        if not recipients:
-            self.remove([] if adopting is None else [adopting], "deleted", f"a duplicate of {earlier_id}")
-            return earlier_id
-        if place:
-            self.router.refresh()
-        route, lane, turn = self.router.route(mail.sender), None, None
-        if place and route and (mail.send_after or 0) <= mail.accepted and all(map(self.router.is_plain, recipients)):
-            lane = str(Lane(PRIORITIES.index(mail.priority or "normal"), 0, route))
-            turn = self._take_turns(lane, mail.sender, mail.subject, 0, len(recipients))
-        ids = self._add_rows(mail, recipients, lane, turn, adopting)
-        if mail.digest and self.queue.duplicate_window:
-            digests = map(_digest, recipients)
-            self._each(self._REMEMBER, ((id, mail.accepted, mail.digest, next(digests)) for id in ids))
-        for at in range(0, len(ids), BATCH):
-            some = recipients[at : at + BATCH]
-            fields = log_fields(ids[at], mail.sender, ",".join(some), mail.message_id)
-            self._record("accepted", {**fields, "size": mail.size, "client": client}, len(some))
-        if mail.broke_signature:
-            self._record("signature_broken", {"id": ids[0], "message_id": mail.message_id, "by": "repair"})
-        if self.queue.repeat_limit and not mail.is_report:
-            self._hold_repeats(mail, ids, self.queue.repeat_limit)
-        if lane:
-            self.arrivals.append((ids[0], mail.sender))
-        elif place:
-            self.place(ids, mail.accepted)
-        return ids[0]
-
-    def _add_rows(
-        self, mail: Mail, recipients: Sequence[str], lane: str | None, turn: int | None, adopting: int | None
-    ) -> list[int]:
-        values = {
-            "to_address": recipients[0],
-            "from_address": mail.sender or None,
-            "mail_id": self._add_mail(mail, recipients),
-            "priority": mail.priority,
-            "send_after": mail.send_after and sql_time(int(mail.send_after) if lane else math.ceil(mail.send_after)),
-            **{"lane": lane, "sender": mail.sender, "turn": turn},
-        }
-        if (first := adopting) is None:
-            self._all(self._ADD_ROW, **values, subject=mail.subject, created=sql_time(int(mail.accepted)))
-            first = self._sqlite.last_insert_rowid()
-            _require_effect(self._sqlite.changes() == 1)
-        else:
-            self._by_id(self._ADOPT_ROW, [first], **values)
-            self._all(self._DROP_TEXT, id=first)
-        return [first, *self._add_siblings(first, [(to, None) for to in recipients[1:]])]
-
-    def _add_siblings(self, id: int, pairs: Sequence[tuple[str, str | None]]) -> list[int]:
-        """More rows like this one, for these recipients and mailboxes."""
-        ids = [id]
-        for at in range(0, len(pairs), BATCH):  # SQLite holds all of one statement's rows in memory.
-            ids += sorted(self._values(self._ADD_SIBLINGS, id=ids[-1], pairs=json.dumps(pairs[at : at + BATCH])))
-        _require_effect(len(ids) == len(pairs) + 1)
-        return ids[1:]
-
-    def _add_mail(self, mail: Mail, recipients: Sequence[str]) -> int:
-        self.last_mail_size, body = mail.size, memoryview(mail.body)
-        self._delete_sent()  # First, so that this mail can have their pages.
-        if mail.size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
-            self.release_kept(most=1)
-        listed = json.dumps(recipients) if len(recipients) > 1 else None
-        facts = (
-            mail.message_id,
-            max(mail.accepted, mail.send_after or 0),
-            mail.size,
-            mail.eight_bit,
-            mail.is_report,
-            len(recipients),
-        )
-        self._each(self._ADD_MAIL, [(*facts, mail.head, body[:PIECE], listed)])
-        mail_id = self._sqlite.last_insert_rowid()
-        for start in range(PIECE, len(body), PIECE):
-            self._all(self._ADD_PIECE, mail_id=mail_id, start=start, data=body[start : start + PIECE])
-        return mail_id
-
-    _EARLIER = _sql(
-        Seen.select(Seen.recipient, Seen.id, (Row.state == State.FAILED) & Row.mailbox.is_null())
-        .join(Row, peewee.JOIN.LEFT_OUTER, on=Row.id == Seen.id)
-        .where((Seen.digest == _p("digest")) & (Seen.time > _p("since")))
-    )
-
-    def _without_duplicates(self, mail: Mail, client: str) -> tuple[Sequence[str], int]:
-        """The recipients that do not have this very mail already, and the id of an earlier copy."""
-        since = mail.accepted - self.queue.duplicate_window
-        guarded = mail.digest and self.queue.duplicate_window
-        found = self._all(self._EARLIER, digest=mail.digest, since=since) if guarded else []
-        if not found:
-            return mail.recipients, 0
-        earlier = {recipient: (id, has_failed) for recipient, id, has_failed in found}
-        fresh, earlier_id = [], 0
-        for recipient in mail.recipients:
-            id, has_failed = earlier.get(_digest(recipient), (0, False))
-            fields = {**log_fields(id, mail.sender, recipient, mail.message_id), "client": client}
-            if has_failed:
-                self.replace_failed(id, "replaced by the same mail, submitted again")
-                self._record("replaced", fields)
-            elif id:
-                self._record("duplicate", fields)
-                earlier_id = earlier_id or id
-                continue
-            fresh.append(recipient)
-        return fresh, earlier_id
-
-    def replace_failed(self, id: int, why: str) -> None:
-        self._save([row.requeued() for row in self.entries([id])])  # Which withdraws its report.
-        self.remove([id], "deleted", why)
-
-    _REPEATS = _sql(Repeat.select(fn.count()).where((Repeat.digest == _p("digest")) & (Repeat.time > _p("since"))))
-    _ADD_REPEAT = _sql(Repeat.insert(**_ps("time", "digest")))
-
-    def _hold_repeats(self, mail: Mail, ids: Sequence[int], rate: Rate) -> None:
-        error = f"repeat_limit: more than {rate.limit} in {rate.seconds:g}s with this sender, recipient and subject"
-        for row in self.entries(ids):
-            digest = _digest(mail.sender, row.recipient, mail.subject)
-            if self._value(self._REPEATS, digest=digest, since=mail.accepted - rate.seconds) < rate.limit:
-                self._all(self._ADD_REPEAT, digest=digest, time=mail.accepted)
-            else:
-                self._hold([row], error)
+    def strand(self, ids: Iterable[int], mark: str, now: float) -> None:
+        """Undo the refusals that have turned out to be part of a run."""
+        rows = [each for row in self.entries(ids, "evidence") if (each := after_run(row, mark, now))]
+        self._save(rows)
+        for row in rows:
+            self._record("stranded", {**row.fields(), "relay": row.relay, "reply": row.error})
 
     _HOLD = _sql(_update_rows(state=State.HELD, error=_p("error"), outage=0, due=None))
 
@@ -3399,21 +3312,233 @@ class Store(Transactions):
         for row in rows:
             self._record("held", {**row.fields(), "error": why})
 
-    # Placing: a queued row gets its mailbox, its lane and its turn
+    _REPLY = fn.coalesce(_p("reply"), History.reply)
+    _CONCLUDE = _sql(History.update(outcome=_p("outcome"), reply=_REPLY).where(_among_ids(History.id)))
 
-    _UNPLACED = _sql(Row.select(Row.id).where(_IS_UNPLACED).order_by(Row.id).limit(_p("limit")))
-    _NEWEST_UNPLACED = _sql(Row.select(Row.id).where(_IS_UNPLACED).order_by(Row.id.desc()).limit(1))
-    _FLOW_KEY = peewee.Tuple(Row.from_address, Row.subject)
-    _THAT_FLOW = SQL("(SELECT from_address, subject FROM email_queue WHERE id = :id)")
-    _FIRST_IN_FLOW = _sql(
-        Row.select(Row.id).where(_IS_UNPLACED & _is(_FLOW_KEY, _THAT_FLOW)).order_by(Row.attempts, Row.turn).limit(1)
+    def remove(self, ids: Sequence[int], outcome: str, reply: str | None = None) -> None:
+        for row in self.entries(ids):
+            if row.id in self._damaged:
+                self._all(self._KEEP, id=row.mail_id, time=NEVER)
+            with self._touching_mail_of(row.id):
+                self.forget(Row, [row.id])
+            _require_effect(self._changed == 1)
+        self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply)
+
+    def replace_failed(self, id: int, why: str) -> None:
+        self._save([row.requeued() for row in self.entries([id])])  # Which withdraws its report.
+        self.remove([id], "deleted", why)
+
+    @contextlib.contextmanager
+    def _touching_mail_of(self, id: int | None) -> Iterator[None]:
+        """SQLite writes no more in a transaction that has met damage, so the row is dealt with in the next."""
+        try:
+            yield
+        except Damaged as error:
+            if id in self._damaged:  # This row's mail is set aside already, so the damage is elsewhere.
+                raise
+            self._damaged.add(id)
+            raise StoreError("a stored mail is damaged") from error
+
+    def old_ids(self, table: Any, before: float) -> list[int]:
+        """The first ids from before a time, in a table whose ids, or whose index, follow its times."""
+        return self._values(_oldest_sql(table), time=sql_time(int(before)) if table is History else before)
+
+    def forget(self, table: Any, ids: list[int]) -> None:
+        for some in ([id] for id in ids) if table is Kept else [sorted(ids)]:  # A statement copies the pages it frees.
+            self._by_id(_forget_sql(table), some)
+
+    def release_kept(self, most: int | None = None) -> None:
+        self.forget(Kept, self.old_ids(Kept, time.time() - self.queue.keep_sent)[:most])
+
+
+@functools.cache
+def _oldest_sql(table: Any) -> str:
+    if table.time.index:
+        return _sql(table.select(table.id).where(table.time < _p("time")).order_by(table.time).limit(4 * BATCH))
+    oldest = table.select(table.id, table.time).order_by(table.id).limit(4 * BATCH).alias("oldest")
+    return _sql(oldest.select_from(oldest.c.id).where(oldest.c.time < _p("time")))
+
+
+@functools.cache
+def _forget_sql(table: Any) -> str:
+    return _sql(table.delete().where(_among_ids(table.id)))
+
+
+class Departures(Entries):
+    """Mail on its way out: what waits, its claim, its fence, and the record that it was sent."""
+
+    _IN_ORDER = (Row.sender, Row.turn, Row.created, Row.send_after)
+    _FIRST_SENDER = Row.select(fn.min(Row.sender)).where(_IS_WAITING)
+    _LAST_SENDER = Row.select(fn.max(Row.sender)).where(_IS_WAITING)
+    _FOLLOWING_SENDER = fn.coalesce(_FIRST_SENDER.where(Row.sender > _p("after")), _FIRST_SENDER)
+    _NEXT_SENDER = _sql(peewee.Select(columns=[_FOLLOWING_SENDER, _FIRST_SENDER, _LAST_SENDER]).where(~_IS_PAUSED))
+    _WAITING = _sql(Row.select(Row.id).where(_IS_WAITING).order_by(*_IN_ORDER).limit(BATCH))
+    _WAITING_FROM = _sql(Row.select(Row.id).where(_IS_OF_SENDER).order_by(*_IN_ORDER).limit(_p("limit")))
+    _NEWEST = _sql(Row.select(Row.id).order_by(Row.id.desc()).limit(_p("limit")))
+    _NEXT_LANE = _sql(Row.select(fn.min(Row.lane)).where(_IS_AT_REST & (Row.lane > _p("lane"))))
+
+    def senders(self, lane: str, after: str | None) -> Iterator[tuple[str, bool]]:
+        """Each sender with mail in a lane, going once round from the one after this, and whether it is the only one."""
+        seen: set[str | None] = {None}
+        while (found := self._all(self._NEXT_SENDER, lane=lane, after=after)) and found[0][0] not in seen:
+            sender, first, last = found[0]
+            seen.add(after := sender)
+            yield sender, first == last
+
+    def waiting(self, lane: str) -> list[int]:
+        return self._values(self._WAITING, lane=lane)
+
+    def waiting_from(self, lane: str, sender: str, limit: int) -> list[int]:
+        return self._values(self._WAITING_FROM, lane=lane, sender=sender, limit=limit)
+
+    def never_offered(self, limit: int) -> list[Entry]:
+        """The waiting rows, among so many of the newest, that no relay has heard of."""
+        rows = self.entries(self._values(self._NEWEST, limit=limit), "placing")
+        return [row for row in rows if row.lane and not row.attempts]
+
+    def _distinct_lanes(self, next_lane: str) -> Iterator[str]:
+        lane = ""
+        while lane := self._value(next_lane, lane=lane):
+            yield lane
+
+    def waiting_lanes(self) -> Iterator[str]:
+        return self._distinct_lanes(self._NEXT_LANE)
+
+    _RECIPIENT = (Row.id, Row.to_address, fn.coalesce(Row.mailbox, ""), fn.coalesce(Row.symptoms, ""))
+    _JOB = (
+        Row.select(StoredMail.recipients, *_RECIPIENT, Row.crashes, _raw(Row.subject), StoredMail.id)
+        .select_extend(StoredMail.message_id, StoredMail.accepted, StoredMail.size, StoredMail.eight_bit)
+        .select_extend(StoredMail.is_report, StoredMail.head, StoredMail.body)
+        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
     )
-    # In two steps, as SQLite would answer one comparison of pairs by passing over the whole flow.
+    _THIS_JOB, _NEXT_JOBS = _sql(_JOB.where(_IS_THIS_ROW)), _sql(_JOB.where(_IS_OF_SENDER).order_by(*_IN_ORDER))
+    _OF_MAIL = Row.select(*_RECIPIENT).where(
+        (Row.mail_id == _p("mail_id")) & (_unindexed(Row.flight) == 0) & (Row.sender == _p("sender"))
+    )
+    _IS_NEXT = (Row.id >= _p("id")) & (_unindexed(Row.state) == State.QUEUED) & (_unindexed(Row.lane) == _p("lane"))
+    _SIBLINGS = _sql(_OF_MAIL.where(_IS_NEXT).limit(_p("limit")))
+    _ALL_SIBLINGS = _sql(_OF_MAIL.where(_unindexed(Row.state).in_([State.QUEUED, State.DEFERRED])))
+    _UNPLACE = _sql(_update_rows(lane=None))
+
+    def read_jobs(self, lane: str, sender: str, id: int | None, count: int, room: int) -> tuple[list[Job], bool]:
+        """Up to so many of a sender's next jobs, or that of this row, and whether more may wait.
+
+        Rows that cannot go as they are get moved instead.
+        """
+        self.router.refresh()
+        jobs: list[Job] = []
+        mails = self._read_mail(lane, sender, id, count)
+        is_cut_short = len(mails) == count or bool(self._damaged)
+        for recipients, first, name, mailbox, symptoms, crashes, subject, *mail in mails:
+            job, rows = Job({}, sender, decoded(subject), *mail), [(first, name, mailbox, symptoms)]
+            job.lane, job.crashes, job.inbox = lane, crashes, self.router.inbox_for(mailbox or name)
+            is_cut_short |= recipients != 1
+            if is_damaged(job.head) or is_damaged(job.body):
+                self.settle({first: DAMAGED}, time.time())
+                continue
+            if recipients > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
+                siblings, limit = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS, room - len(jobs)
+                rows = self._all(siblings, id=first, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
+            for row_id, name, mailbox, symptoms in rows:
+                if not self.router.can_go(name, mailbox):
+                    self._by_id(self._UNPLACE, [row_id])  # The aliases have changed.
+                elif not self.queue.redirect_to or self.router.inbox_for(mailbox or name) == job.inbox:
+                    job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
+            if job.rows:
+                jobs.append(job)
+        return jobs, is_cut_short
+
+    def _read_mail(self, lane: str, sender: str, id: int | None, count: int) -> list[Any]:
+        """It stops after a mail with several recipients, whose other rows come up again until they are claimed."""
+        if id is None and None not in self._damaged:
+            found = []
+            with self._touching_mail_of(None):
+                for row in self._one_by_one(self._NEXT_JOBS, {"lane": lane, "sender": sender}):
+                    found.append(row)
+                    if len(found) == count or row[0] != 1:
+                        break
+            return found
+        for each in self.waiting_from(lane, sender, 1) if id is None else [id]:
+            if each in self._damaged:
+                self.settle({each: DAMAGED}, time.time())
+                self._damaged.discard(None)
+                continue
+            with self._touching_mail_of(each):
+                return self._all(self._THIS_JOB, id=each)
+        return []
+
+    _CLAIM = _sql(_update_rows(state=State.SENDING, flight=1))
+
+    def claim(self, ids: Sequence[int]) -> None:
+        """Take rows in flight, so that recovery knows which rows a crash interrupted."""
+        self._by_id(self._CLAIM, ids)
+        _require_effect(self._changed == len(ids))
+
+    _PIECE = _sql(Piece.select(Piece.data).where((Piece.mail_id == _p("mail_id")) & (Piece.start == _p("start"))))
+
+    def piece(self, mail_id: int, start: int) -> bytes | None:
+        data: bytes | None = self._value(self._PIECE, mail_id=mail_id, start=start)
+        if data and is_damaged(data):
+            raise Damaged(DAMAGED.text)
+        return data
+
+    _MAY_GO = _among_ids(Row.id) & (_unindexed(Row.state) == State.SENDING) & ~_IS_PAUSED
+    _FENCE, _UNFENCED = _sql(Row.update(fenced=1).where(_MAY_GO)), _sql(Row.select(Row.id).where(_MAY_GO & ~Row.fenced))
+
+    def fence(self, ids: Sequence[int]) -> bool:
+        """Record that the dot is about to be written. False after a `hold`, `delete` or `pause` in flight."""
+        self._by_id(self._FENCE, ids)
+        if not (is_fenced := self._changed == len(ids)):
+            _require_effect(not self._by_id(self._UNFENCED, ids))
+        return is_fenced
+
+    def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
+        """The deletion waits for that of the transaction's other sent mail, which saves a third of its time."""
+        if self.queue.keep_sent or job.size > PIECE:
+            self._all(self._KEEP, id=job.mail_id, time=now)
+        reply = job.outcomes[ids[0]].text  # One dot has one reply.
+        for first, last in _stretches(ids):
+            self._sent.append((relay, reply, job.inbox, first, last))
+
+    _DELETE_SENT = _sql(Row.delete().where(_among_ids(Row.id) & (_unindexed(Row.flight) == 1)))
+    _WAS_SENT = """
+        UPDATE email_history SET outcome = 'sent', attempts = attempts + 1, relay = ?, reply = ?,
+            delivered_to = coalesce(?, delivered_to) WHERE id BETWEEN ? AND ?"""
+
+    def _delete_sent(self) -> None:
+        if sent := self._sent:
+            ids, self._sent = sorted([id for _, _, _, first, last in sent for id in range(first, last + 1)]), []
+            self._by_id(self._DELETE_SENT, ids)
+            _require_effect(self._changed == len(ids) or all(row.state != State.SENDING for row in self.entries(ids)))
+            self._each(self._WAS_SENT, sent)
+
+    def commit(self) -> list[Event]:
+        self._delete_sent()
+        return super().commit()
+
+    _ADD_OFFER = _sql(Offer.insert(**_ps("time", "relay", "recipients")))
+    _OFFERS = _sql(Offer.select(Offer.time, Offer.recipients).where(Offer.relay == _p("relay")).order_by(Offer.time))
+
+    def record_offer(self, relay: str, recipients: int, now: float) -> None:
+        self._all(self._ADD_OFFER, time=now, relay=relay, recipients=recipients)
+
+    def offers(self, relay: str) -> list[tuple[float, int]]:
+        return self._all(self._OFFERS, relay=relay)
+
+
+class Placing(Departures):
+    """Gives a queued row its mailbox, its lane and its turn."""
+
+    _UNPLACED = Row.select(Row.id).where(_IS_UNPLACED)
+    _OLDEST_UNPLACED = _sql(_UNPLACED.order_by(Row.id).limit(_p("limit")))
+    _NEWEST_UNPLACED = _sql(_UNPLACED.order_by(Row.id.desc()).limit(1))
     _THAT_SENDER = SQL("(SELECT from_address FROM email_queue WHERE id = :id)")
     _THAT_SUBJECT = SQL("(SELECT subject FROM email_queue WHERE id = :id)")
-    _BY_FLOW = Row.select(Row.id).where(_IS_UNPLACED).order_by(Row.from_address, Row.subject).limit(1)
-    _IN_NEXT_FLOW = _sql(_BY_FLOW.where(_is(Row.from_address, _THAT_SENDER) & (Row.subject > _THAT_SUBJECT)))
-    _OF_NEXT_SENDER = _sql(_BY_FLOW.where(Row.from_address > _THAT_SENDER))
+    _OF_THAT_SENDER = _UNPLACED.where(_is(Row.from_address, _THAT_SENDER)).limit(1)
+    _FIRST_IN_FLOW = _sql(_OF_THAT_SENDER.where(_is(Row.subject, _THAT_SUBJECT)).order_by(Row.attempts, Row.turn))
+    # In two steps, as SQLite would answer one comparison of pairs by passing over the whole flow.
+    _IN_NEXT_FLOW = _sql(_OF_THAT_SENDER.where(Row.subject > _THAT_SUBJECT).order_by(Row.from_address, Row.subject))
+    _OF_NEXT_SENDER = _sql(_UNPLACED.where(Row.from_address > _THAT_SENDER).order_by(Row.from_address).limit(1))
     _ABOUT_UNPLACED = _sql(
         Row.select(Row.id, Row.mail_id, Row.crashes)
         .select_extend(fn.coalesce(fn.octet_length(Row.message), fn.octet_length(LongText.message), 0), Row.inserted)
@@ -3421,51 +3546,25 @@ class Store(Transactions):
         .join(LongText, peewee.JOIN.LEFT_OUTER, on=LongText.id == Row.id)
         .where(_among_ids(Row.id))
     )
-    _COLUMNS = _sql(
-        Row.select(
-            *map(_raw, (Row.from_address, Row.to_address, Row.subject, Row.content_type)),
-            peewee.Cast(fn.coalesce(Row.message, LongText.message, ""), "BLOB"),
-        )
-        .join(LongText, peewee.JOIN.LEFT_OUTER, on=LongText.id == Row.id)
-        .where(_IS_THIS_ROW)
-    )
 
     def has_unplaced(self) -> bool:
-        return bool(self._all(self._UNPLACED, limit=1))
+        return bool(self._all(self._OLDEST_UNPLACED, limit=1))
 
     def unplaced(self, limit: int) -> list[Unplaced]:
         """The oldest. Behind a backlog, also the first of the newest flow and of some others, so that those pass it."""
-        ids = self._values(self._UNPLACED, limit=limit)
+        ids = self._values(self._OLDEST_UNPLACED, limit=limit)
         if len(ids) == limit > 1:
             others = self._values(self._IN_NEXT_FLOW, id=ids[0]) + self._values(self._OF_NEXT_SENDER, id=ids[0])
             leads = [self._value(self._NEWEST_UNPLACED), *others]
             ids += [id for lead in leads for id in self._values(self._FIRST_IN_FLOW, id=lead)]
         return [Unplaced(*row) for row in self._by_id(self._ABOUT_UNPLACED, dict.fromkeys(ids))]
 
-    def columns(self, id: int) -> Columns:
-        author, to, subject, content_type, text = (self._all(self._COLUMNS, id=id) or [(b"",) * 5])[0]
-        return Columns(decoded(author), decoded(to), decoded(subject), decoded(content_type), text)
-
-    _STATE = _sql(Row.select(Row.state).where(_IS_THIS_ROW))
-
-    def adopt(self, id: int, mail: Mail) -> None:
-        if self._value(self._STATE, id=id) == State.SENDING:
-            self.accept(mail, "sql", adopting=id)
-        else:  # Held or deleted since it was claimed.
-            self._save(self.entries([id]))
-
-    _OF_SENDER = _IS_WAITING & (Row.sender == _p("sender"))
     _OF_FLOW = _IS_WAITING & _is(Row.from_address, fn.nullif(_p("sender"), "")) & _is(Row.subject, _p("subject"))
-    _TURNS = _sql(
-        peewee.Select(
-            columns=[
-                Row.select(fn.min(Row.turn)).where(_OF_SENDER),
-                Row.select(fn.max(Row.turn)).where(_OF_FLOW & (Row.attempts == _p("attempts"))),
-            ]
-        )
-    )
+    _SENDERS_FIRST = Row.select(fn.min(Row.turn)).where(_IS_OF_SENDER)
+    _FLOWS_LAST = Row.select(fn.max(Row.turn)).where(_OF_FLOW & (Row.attempts == _p("attempts")))
+    _TURNS = _sql(peewee.Select(columns=[_SENDERS_FIRST, _FLOWS_LAST]))
 
-    def _take_turns(self, lane: str, sender: str, subject: str | None, attempts: int, count: int) -> int:
+    def _take_turns(self, lane: str, sender: str, subject: str, attempts: int, count: int) -> int:
         """Fair queueing: a row goes after its flow's last, and a new flow begins just after the sender's next row.
 
         Rows that have been offered before are a flow apart, so that they do not wait behind all the rest again.
@@ -3478,7 +3577,6 @@ class Store(Transactions):
             turn = (last or first or self._last_turn) + 1
         self._next_turns[flow] = turn + count
         self._last_turn = max(self._last_turn, turn + count)
-        self.lanes.add(lane)
         return turn
 
     _PLACE = _sql(
@@ -3489,27 +3587,29 @@ class Store(Transactions):
         """For rows that are mail already."""
         self.router.refresh()
         rows, unfit = self.entries(ids, "placing"), {}
-        stale = [row for row in rows if self.router.problem_with(row.recipient, row.mailbox) is None]
+        stale = [row for row in rows if self.router.is_stale(row.recipient, row.mailbox)]
         for mail_id, group in itertools.groupby(stale, operator.attrgetter("mail_id")):
             ids = [*ids, *self._follow_aliases(mail_id, list(group))]
         for row in self.entries(ids, "placing") if stale else rows:
             try:
-                sender = parse_author(row.sender).address
-                route = self.router.required_route(sender)
-                if problem := self.router.problem_with(row.recipient, row.mailbox):
-                    raise BadMail(problem)
+                self._place(row, now)
             except BadMail as error:
                 unfit[row.id] = Outcome(Verdict.PERMANENT, str(error))
-                continue
-            if row.send_after > now:
-                self._save([row._replace(state=State.SCHEDULED, due=row.send_after)])
-                continue
-            lane = str(Lane(PRIORITIES.index(row.priority), 0, route))
-            turn = self._take_turns(lane, sender, row.subject, row.attempts, 1)
-            self._by_id(self._PLACE, [row.id], lane=lane, sender=sender, turn=turn)
-            if not row.attempts:
-                self.arrivals.append((row.id, sender))
         self.settle(unfit, now)
+
+    def _place(self, row: Entry, now: float) -> None:
+        sender = parse_author(row.sender).address
+        lane = first_lane(row.priority, self.router.required_route(sender))
+        if problem := self.router.problem_with(row.recipient, row.mailbox):
+            raise BadMail(problem)
+        if row.send_after > now:
+            self._save([row._replace(state=State.SCHEDULED, due=row.send_after)])
+            return
+        turn = self._take_turns(lane, sender, row.subject, row.attempts, 1)
+        self._by_id(self._PLACE, [row.id], lane=lane, sender=sender, turn=turn)
+        self.lanes.add(lane)
+        if not row.attempts:
+            self.arrivals.append((row.id, (sender, row.subject)))
 
     _MAILBOXES = _sql(StoredMail.select(StoredMail.mailboxes).where(StoredMail.id == _p("id")))
     _LIVE_MAILBOXES = _sql(Row.select(_raw(fn.coalesce(Row.mailbox, Row.to_address))).where(Row.mail_id == _p("id")))
@@ -3527,7 +3627,7 @@ class Store(Transactions):
             pairs = [(name, box) for box, name in found.items() if box != DISCARD and address_key(box) not in served]
             served.update(address_key(box) for _, box in pairs)
             name, box = pairs[0] if pairs else (row.recipient, next(iter(found), ""))
-            # The duplicate guard remembers a deleted row only if it was fenced, so one about to go gets that mark.
+            # The duplicate guard remembers a deleted row only if it was fenced, so one about to go gets a fence.
             self._by_id(self._SET_MAILBOX, [row.id], to_address=name, mailbox=box, fenced=not pairs)
             added += self._add_siblings(row.id, pairs[1:])
             if not pairs:
@@ -3537,188 +3637,198 @@ class Store(Transactions):
         self._all(self._SET_MAILBOXES, id=mail_id, mailboxes=json.dumps(list(served)), recipients=len(served))
         return added
 
-    # Sending
+    _TEXT_TYPE = fn.coalesce(Row.content_type, "text/plain")  # On a row without `message`, it shows that SQL made it.
+    _SHARED = (Row.state, Row.flight, Row.subject, Row.from_address, Row.mail_id, Row.lane, Row.sender, Row.priority)
+    _SIBLING = {  # noqa: RUF012
+        **{column: column for column in (*_SHARED, Row.send_after, Row.created)},
+        Row.content_type: fn.iif(Row.message.is_null(), Row.content_type, _TEXT_TYPE),
+        Row.to_address: SQL("pair.value ->> 0"),
+        Row.mailbox: SQL("pair.value ->> 1"),
+        Row.turn: Row.turn + SQL("pair.key + 1"),
+        Row.daemon_writes: SQL("-1"),
+    }
+    _NEW_SIBLINGS = Row.select(*_SIBLING.values()).from_(Row, SQL("json_each(:pairs) AS pair")).where(_IS_THIS_ROW)
+    _ADD_SIBLINGS = _sql(Row.insert_from(_NEW_SIBLINGS, list(_SIBLING)).returning(Row.id))
 
-    _FIRST_SENDER = Row.select(fn.min(Row.sender)).where(_IS_WAITING)
-    _NEXT_SENDER = _sql(
-        peewee.Select(
-            columns=[
-                fn.coalesce(_FIRST_SENDER.where(Row.sender > _p("after")), _FIRST_SENDER),
-                Row.select(fn.max(Row.sender)).where(_IS_WAITING),
-                _FIRST_SENDER,
-            ]
-        ).where(~_IS_PAUSED)
-    )
-    _WAITING = _sql(Row.select(Row.id).where(_IS_WAITING).order_by(*_IN_ORDER).limit(BATCH))
-    _WAITING_FROM = _sql(Row.select(Row.id).where(_OF_SENDER).order_by(*_IN_ORDER).limit(_p("limit")))
-    _NEXT_LANE = _sql(Row.select(fn.min(Row.lane)).where(_IS_AT_REST & (Row.lane > _p("lane"))))
+    def _add_siblings(self, id: int, pairs: Sequence[tuple[str, str | None]]) -> list[int]:
+        """More rows like this one, for these recipients and mailboxes."""
+        ids = [id]
+        for at in range(0, len(pairs), BATCH):  # SQLite holds all of one statement's rows in memory.
+            ids += sorted(self._values(self._ADD_SIBLINGS, id=ids[-1], pairs=json.dumps(pairs[at : at + BATCH])))
+        _require_effect(len(ids) == len(pairs) + 1)
+        return ids[1:]
 
-    def senders(self, lane: str, after: str | None) -> Iterator[tuple[str, bool]]:
-        """Each sender with mail in a lane, going once round from the one after this, and whether it is the only one."""
-        seen: set[str | None] = {None}
-        while (found := self._all(self._NEXT_SENDER, lane=lane, after=after)) and (after := found[0][0]) not in seen:
-            seen.add(after)
-            yield found[0][0], found[0][1] == found[0][2]
 
-    def waiting(self, lane: str) -> list[int]:
-        return self._values(self._WAITING, lane=lane)
+class Arrivals(Placing):
+    """Mail on its way in: it is stored once, and gets a row for each recipient that does not have it already."""
 
-    def waiting_from(self, lane: str, sender: str, limit: int) -> list[int]:
-        return self._values(self._WAITING_FROM, lane=lane, sender=sender, limit=limit)
-
-    def _distinct_lanes(self, next_lane: str) -> Iterator[str]:
-        lane = ""
-        while lane := self._value(next_lane, lane=lane):
-            yield lane
-
-    def waiting_lanes(self) -> Iterator[str]:
-        return self._distinct_lanes(self._NEXT_LANE)
-
-    _RECIPIENT = (Row.id, Row.to_address, fn.coalesce(Row.mailbox, ""), fn.coalesce(Row.symptoms, ""))
-    _JOB = (
-        Row.select(*_RECIPIENT, Row.crashes, StoredMail.recipients, _raw(Row.subject), StoredMail.id)
-        .select_extend(StoredMail.message_id, StoredMail.accepted, StoredMail.size, StoredMail.eight_bit)
-        .select_extend(StoredMail.is_report, StoredMail.head, StoredMail.body)
-        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
-    )
-    _THIS_JOB, _NEXT_JOBS = _sql(_JOB.where(_IS_THIS_ROW)), _sql(_JOB.where(_OF_SENDER).order_by(*_IN_ORDER))
-    _OF_MAIL = (Row.mail_id == _p("mail_id")) & (_unindexed(Row.flight) == 0) & (Row.sender == _p("sender"))
-    _SIBLINGS = _sql(
-        Row.select(*_RECIPIENT)
-        .where(_OF_MAIL & (Row.id >= _p("id")) & (_unindexed(Row.state) == State.QUEUED))
-        .where(_unindexed(Row.lane) == _p("lane"))
-        .limit(_p("limit"))
-    )
-    _ALL_SIBLINGS = _sql(
-        Row.select(*_RECIPIENT).where(_OF_MAIL & _unindexed(Row.state).in_([State.QUEUED, State.DEFERRED]))
-    )
-    _MARK = _sql(_update_rows(state=State.SENDING, flight=1))
-    _UNPLACE = _sql(_update_rows(lane=None))
-
-    def read_jobs(self, lane: str, sender: str, id: int | None, count: int, room: int) -> tuple[list[Job], bool]:
-        """Up to so many of a sender's next jobs, or that of this row, and whether more may wait.
-
-        Rows that cannot go as they are get moved instead.
-        """
+    def lane_for(self, mail: Mail) -> str | None:
+        """The lane of a mail whose rows need none of the work of `place`."""
         self.router.refresh()
-        jobs: list[Job] = []
-        mails = self._read_mail(lane, sender, id, count)
-        is_cut_short = len(mails) == count or bool(self._damaged)
-        for first, name, mailbox, symptoms, crashes, recipients, subject, *mail in mails:
-            job, rows = Job({}, sender, decoded(subject), *mail), [(first, name, mailbox, symptoms)]
-            job.lane, job.crashes, job.inbox = lane, crashes, self.router.inbox_for(mailbox or name)
-            is_cut_short |= recipients != 1
-            if is_damaged(job.head) or is_damaged(job.body):
-                self.settle({first: DAMAGED}, time.time())
+        route, is_due = self.router.route(mail.sender), (mail.send_after or 0) <= mail.accepted
+        if route and is_due and all(map(self.router.is_plain, mail.recipients)):
+            return first_lane(mail.priority, route)
+        return None
+
+    def accept(self, mail: Mail, client: str, *, place: bool = True, adopting: int | None = None) -> int:
+        """Store a mail, and return its first row's id.
+
+        Only the daemon may `place` rows. `adopting` is the SQL row that it was made from, which becomes the first.
+        """
+        if earlier := self._earlier_rows(mail):
+            mail, earlier_id = self._without_duplicates(mail, client, earlier)
+            if not mail.recipients:
+                self.remove([] if adopting is None else [adopting], "deleted", f"a duplicate of {earlier_id}")
+                return earlier_id
+        lane = self.lane_for(mail) if place else None
+        ids = self._add_rows(mail, self._add_mail(mail), client, lane, State.QUEUED, adopting)
+        if self.queue.repeat_limit and not mail.is_report:
+            self._hold_repeats(mail, ids, self.queue.repeat_limit)
+        if lane:
+            self.lanes.add(lane)
+            self.arrivals.append((ids[0], (mail.sender, mail.subject)))
+        elif place:
+            self.place(ids, mail.accepted)
+        return ids[0]
+
+    _PAUSED = _sql(peewee.Select(columns=[_IS_PAUSED]))
+
+    def accept_claimed(self, mail: Mail, client: str, lane: str) -> Job | None:
+        """As `accept` and `claim`, but each row is written once. None, with nothing done, if a rule may apply to it."""
+        has_rules = self.queue.repeat_limit or self.queue.redirect_to or self._has_users_triggers()
+        if has_rules or self._value(self._PAUSED) or self._earlier_rows(mail):
+            return None
+        mail_id = self._add_mail(mail)
+        return Job.of(mail, mail_id, self._add_rows(mail, mail_id, client, lane, State.SENDING), lane)
+
+    _COLUMNS = _sql(
+        Row.select(*map(_raw, (Row.from_address, Row.to_address, Row.subject, Row.content_type)))
+        .select_extend(peewee.Cast(fn.coalesce(Row.message, LongText.message, ""), "BLOB"))
+        .join(LongText, peewee.JOIN.LEFT_OUTER, on=LongText.id == Row.id)
+        .where(_IS_THIS_ROW)
+    )
+    _STATE = _sql(Row.select(Row.state).where(_IS_THIS_ROW))
+
+    def columns(self, id: int) -> Columns:
+        author, to, subject, content_type, text = (self._all(self._COLUMNS, id=id) or [(b"",) * 5])[0]
+        return Columns(decoded(author), decoded(to), decoded(subject), decoded(content_type), text)
+
+    def adopt(self, id: int, mail: Mail) -> None:
+        """Store the mail that the intake has made of a row's `columns`."""
+        if self._value(self._STATE, id=id) == State.SENDING:
+            self.accept(mail, "sql", adopting=id)
+        else:  # Held or deleted since it was claimed.
+            self._save(self.entries([id]))
+
+    _ADD_MAIL = _sql(StoredMail.insert(**_ps(*cast(Any, StoredMail)._meta.sorted_field_names[1:])))
+    _ADD_PIECE = _sql(Piece.insert(**_ps("mail_id", "start", "data")))
+
+    def _add_mail(self, mail: Mail) -> int:
+        size, count, body = mail.size, len(mail.recipients), memoryview(mail.body)
+        self.last_mail_size = size
+        self._delete_sent()  # First, so that this mail can have their pages.
+        if size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
+            self.release_kept(most=1)
+        facts = (mail.message_id, max(mail.accepted, mail.send_after or 0), size, mail.eight_bit, mail.is_report, count)
+        mailboxes = json.dumps(mail.recipients) if count > 1 else None
+        mail_id = self._insert(self._ADD_MAIL, (*facts, mail.head, body[:PIECE], mailboxes))
+        for start in range(PIECE, len(body), PIECE):
+            self._all(self._ADD_PIECE, mail_id=mail_id, start=start, data=body[start : start + PIECE])
+        return mail_id
+
+    _ENVELOPE = _ps("state", "flight", "to_address", "from_address", "sender", "mail_id", "lane", "turn")
+    _ENVELOPE |= _ps("priority", "send_after") | {"from_address": fn.nullif(_p("sender"), "")}
+    _ADD_ROW = _sql(Row.insert(**_ENVELOPE, **_ps("subject", "created", "inserted"), daemon_writes=-1))
+    _ADOPTED_TYPE = fn.iif(Row.message.is_null(), Placing._TEXT_TYPE, Row.content_type)
+    _ADOPT_ROW = _sql(_update_rows(**_ENVELOPE, content_type=_ADOPTED_TYPE, crashes=0, due=None))
+    _REMEMBER = _sql(Seen.insert(**_ps("id", "time", "digest", "recipient")).on_conflict_ignore())
+
+    def _add_rows(
+        self, mail: Mail, mail_id: int, client: str, lane: str | None, state: State, adopting: int | None = None
+    ) -> list[int]:
+        sender, recipients = mail.sender, mail.recipients
+        values = {
+            "state": state,
+            "flight": state is State.SENDING,
+            "to_address": recipients[0],
+            "sender": sender,
+            "mail_id": mail_id,
+            "lane": lane,
+            "turn": lane and self._take_turns(lane, sender, mail.subject, 0, len(recipients)),
+            "priority": mail.priority,
+            "send_after": mail.send_after and sql_time(int(mail.send_after) if lane else math.ceil(mail.send_after)),
+            "subject": mail.subject,
+            "created": sql_time(int(mail.accepted)),
+            "inserted": mail.accepted,
+        }
+        if adopting is None:
+            ids = [self._insert(self._ADD_ROW, values)]
+        else:
+            self._by_id(self._ADOPT_ROW, ids := [adopting], **values)
+            self.forget(LongText, ids)
+            self.forget(Seen, ids)  # A program may give the id of a mail that has left no history.
+        if len(recipients) > 1:
+            ids += self._add_siblings(ids[0], [(to, None) for to in recipients[1:]])
+        if mail.digest and self.queue.duplicate_window:
+            seen = ((id, mail.accepted, mail.digest, _digest(to)) for id, to in zip(ids, recipients, strict=True))
+            self._each(self._REMEMBER, seen)
+        for at in range(0, len(ids), BATCH):
+            some = recipients[at : at + BATCH]
+            fields = log_fields(ids[at], sender, ",".join(some), mail.message_id)
+            self._record("accepted", {**fields, "size": mail.size, "client": client}, len(some))
+        if mail.broke_signature:
+            self._record("signature_broken", {"id": ids[0], "message_id": mail.message_id, "by": "repair"})
+        return ids
+
+    def _insert(self, sql: str, values: Any) -> int:
+        self._each(sql, [values])
+        _require_effect(self._sqlite.changes() == 1)
+        return self._sqlite.last_insert_rowid()
+
+    _EARLIER = _sql(
+        Seen.select(Seen.recipient, Seen.id, (Row.state == State.FAILED) & Row.mailbox.is_null())
+        .join(Row, peewee.JOIN.LEFT_OUTER, on=Row.id == Seen.id)
+        .where((Seen.digest == _p("digest")) & (Seen.time > _p("since")))
+    )
+
+    def _earlier_rows(self, mail: Mail) -> list[Any]:
+        """What the duplicate guard remembers of this very mail."""
+        if not (mail.digest and self.queue.duplicate_window):
+            return []
+        return self._all(self._EARLIER, digest=mail.digest, since=mail.accepted - self.queue.duplicate_window)
+
+    def _without_duplicates(self, mail: Mail, client: str, earlier_rows: list[Any]) -> tuple[Mail, int]:
+        """The mail for those recipients that do not have it already, and the id of an earlier copy."""
+        earlier = {recipient: (id, has_failed) for recipient, id, has_failed in earlier_rows}
+        fresh, earlier_id = [], 0
+        for recipient in mail.recipients:
+            id, has_failed = earlier.get(_digest(recipient), (0, False))
+            fields = {**log_fields(id, mail.sender, recipient, mail.message_id), "client": client}
+            if has_failed:
+                self.replace_failed(id, "replaced by the same mail, submitted again")
+                self._record("replaced", fields)
+            elif id:
+                self._record("duplicate", fields)
+                earlier_id = earlier_id or id
                 continue
-            if recipients > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
-                siblings, limit = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS, room - len(jobs)
-                rows = self._all(siblings, id=first, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
-            for row_id, name, mailbox, symptoms in rows:
-                if (mailbox or not self.router.is_plain(name)) and self.router.problem_with(name, mailbox) != "":
-                    self._by_id(self._UNPLACE, [row_id])  # The aliases have changed.
-                elif not self.queue.redirect_to or self.router.inbox_for(mailbox or name) == job.inbox:
-                    job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
-            jobs += [job] if job.rows else []
-        return jobs, is_cut_short
+            fresh.append(recipient)
+        return mail._replace(recipients=fresh), earlier_id
 
-    def _read_mail(self, lane: str, sender: str, id: int | None, count: int) -> list[Any]:
-        """It stops after a mail with several recipients, whose other rows would come up again until they are marked."""
-        if id is None and not self._damaged:
-            found = []
-            with self._touching_mail_of(None):
-                for row in itertools.islice(self._one_by_one(self._NEXT_JOBS, {"lane": lane, "sender": sender}), count):
-                    found.append(row)
-                    if row[5] != 1:  # StoredMail.recipients
-                        break
-            return found
-        for each in self.waiting_from(lane, sender, 1) if id is None else [id]:
-            if each in self._damaged:
-                self.settle({each: DAMAGED}, time.time())
-                continue
-            with self._touching_mail_of(each):
-                return self._all(self._THIS_JOB, id=each)
-        return []
+    _REPEATS = _sql(Repeat.select(fn.count()).where((Repeat.digest == _p("digest")) & (Repeat.time > _p("since"))))
+    _ADD_REPEAT = _sql(Repeat.insert(**_ps("time", "digest")))
 
-    def mark(self, ids: Sequence[int]) -> None:
-        """Take rows in flight, so that a crash can be laid at their door."""
-        self._by_id(self._MARK, ids)
-        _require_effect(self._changed == len(ids))
+    def _hold_repeats(self, mail: Mail, ids: Sequence[int], rate: Rate) -> None:
+        error = f"repeat_limit: more than {rate.limit} in {rate.seconds:g}s with this sender, recipient and subject"
+        for row in self.entries(ids):
+            digest = _digest(mail.sender, row.recipient, mail.subject)
+            if self._value(self._REPEATS, digest=digest, since=mail.accepted - rate.seconds) < rate.limit:
+                self._all(self._ADD_REPEAT, digest=digest, time=mail.accepted)
+            else:
+                self._hold([row], error)
 
-    _PIECE = _sql(Piece.select(Piece.data).where((Piece.mail_id == _p("mail_id")) & (Piece.start == _p("start"))))
-    _MAY_GO = _among_ids(Row.id) & (_unindexed(Row.state) == State.SENDING) & ~_IS_PAUSED
-    _FENCE, _UNFENCED = _sql(Row.update(fenced=1).where(_MAY_GO)), _sql(Row.select(Row.id).where(_MAY_GO & ~Row.fenced))
-    _KEEP = _sql(Kept.insert(**_ps("id", "time")).on_conflict_replace())
-    _FORGET = _sql(Seen.delete().where(_among_ids(Seen.id)))
 
-    def piece(self, mail_id: int, start: int) -> bytes | None:
-        data: bytes | None = self._value(self._PIECE, mail_id=mail_id, start=start)
-        if data and is_damaged(data):
-            raise Damaged(DAMAGED.text)
-        return data
-
-    def fence(self, ids: Sequence[int]) -> bool:
-        """Record that the dot is about to be written. False after a `hold`, `delete` or `pause` in flight."""
-        self._by_id(self._FENCE, ids)
-        if not (is_fenced := self._changed == len(ids)):
-            _require_effect(not self._by_id(self._UNFENCED, ids))
-        return is_fenced
-
-    def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
-        """The deletion waits for that of the transaction's other sent mail, which saves a third of its time."""
-        if self.queue.keep_sent or job.size > PIECE:
-            self._all(self._KEEP, id=job.mail_id, time=now)
-        reply = job.outcomes[ids[0]].text  # One dot has one reply.
-        self._sent += [(relay, reply, job.inbox, *stretch) for stretch in _stretches(ids)]
-
-    def _delete_sent(self) -> None:
-        if sent := self._sent:
-            ids, self._sent = sorted([id for *_, first, last in sent for id in range(first, last + 1)]), []
-            self._by_id(self._DELETE_SENT, ids)
-            _require_effect(self._changed == len(ids) or all(row.state != State.SENDING for row in self.entries(ids)))
-            self._each(self._WAS_SENT, sent)
-
-    def settle(self, outcomes: Mapping[int, Outcome], now: float, relay: str = "", failover: str = "") -> None:
-        """Record why each of these rows was not sent."""
-        rows = self.entries(outcomes, "attempt")
-        self._by_id(self._FORGET, sorted(outcomes.keys() - {row.id for row in rows}))  # Deleted in flight.
-        changed = [after_attempt(row, outcomes[row.id], relay, failover, now, self.queue) for row in rows]
-        self._save(changed)
-        for before, row in zip(rows, changed, strict=True):
-            outcome = outcomes[row.id]
-            if outcome is DAMAGED and row.mail_id:  # Or deleting the row would stumble on the damage too.
-                self._all(self._KEEP, id=row.mail_id, time=NEVER)
-            if outcome.verdict is Verdict.UNSAFE:
-                self._record("held", {**row.fields(), "error": row.error})
-            elif row._replace(state=before.state) != before:
-                self._record_attempt(row, outcome)
-
-    def _record_attempt(self, row: Entry, outcome: Outcome) -> None:
-        waits = "stranded" if outcome.verdict is Verdict.STRANDED else "throttled"
-        name = (
-            "uncertain" if outcome.verdict is Verdict.UNCERTAIN else waits if row.state == State.QUEUED else row.state
-        )
-        fields = {**row.fields(), "relay": row.relay, "step": outcome.step or "", "reply": outcome.text}
-        fields |= {"tries": row.retry_count, "attempts": row.attempts}
-        self._record(str(name), fields | ({"next_try": log_time(row.due)} if row.due and name != "failed" else {}))
-
-    def strand(self, ids: Iterable[int], mark: str, now: float) -> None:
-        """Undo the refusals that have turned out to be part of a run."""
-        rows = [each for row in self.entries(ids, "evidence") if (each := after_run(row, mark, now))]
-        self._save(rows)
-        for row in rows:
-            self._record("stranded", {**row.fields(), "relay": row.relay, "reply": row.error})
-
-    _ADD_OFFER = _sql(Offer.insert(**_ps("time", "relay", "recipients")))
-    _OFFERS = _sql(Offer.select(Offer.time, Offer.recipients).where(Offer.relay == _p("relay")).order_by(Offer.time))
-
-    def record_offer(self, relay: str, recipients: int, now: float) -> None:
-        self._all(self._ADD_OFFER, time=now, relay=relay, recipients=recipients)
-
-    def offers(self, relay: str) -> list[tuple[float, int]]:
-        return self._all(self._OFFERS, relay=relay)
-
-    # What a start, new settings or a jump of the clock do to rows
+class Store(Arrivals):
+    """The whole store. It adds the upkeep: what a start, new settings and the passing of time do to rows."""
 
     _IN_FLIGHT = _sql(Row.select(Row.id, Row.fenced).where(Row.state.in_(list(State)) & (Row.flight == 1)))
 
@@ -3740,7 +3850,7 @@ class Store(Transactions):
                 self._hold([row], f"the process crashed {GUILTY_CRASHES} times while handling this mail")
 
     _UNPLACE_ALL = _sql(Row.update(lane=None).where(Row.lane.is_null(False)))
-    _RETIME_ALL = _sql(Row.update(due=0).where(Row.state.in_([State.DEFERRED, State.FAILED])))
+    _RETIME_ALL = _sql(Row.update(due=UNKNOWN_DUE).where(Row.state.in_([State.DEFERRED, State.FAILED])))
     _LAST_ID = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'email_queue'"
     _AFTER_ID = _sql(Row.select(Row.id).where(Row.id > _p("id")).order_by(Row.id).limit(BATCH))
 
@@ -3768,15 +3878,13 @@ class Store(Transactions):
         self.set_notes({name: value for name, value in new.items() if notes.get(name) != value})
 
     _IS_TIMED = Row.due.is_null(False) & Row.state.in_(MOVES["time"])
+    _IS_BACKING_OFF_TOO_LONG = (Row.state == State.QUEUED) & (Row.due > _p("now") + REFUSAL_BACKOFF.longest)
+    _IS_CREATED_LATER = Row.state.in_(list(State)) & (Row.created > _p("text"))
     _FROM_THE_FUTURE = (
-        _sql(Row.update(due=0).where(_IS_TIMED & (Row.last_try_time > _p("text")))),
-        _sql(Row.update(due=0).where((Row.state == State.QUEUED) & (Row.due > _p("now") + REFUSAL_BACKOFF.longest))),
+        _sql(Row.update(due=UNKNOWN_DUE).where(_IS_TIMED & (Row.last_try_time > _p("text")))),
+        _sql(Row.update(due=UNKNOWN_DUE).where(_IS_BACKING_OFF_TOO_LONG)),
         _sql(Row.update(report_due=0).where(Row.report_due > _p("now") + RECENT_FAILURE)),
-        _sql(
-            Row.update(created=_p("text"), reset_time=None, daemon_writes=fn.abs(Row.daemon_writes) + 1).where(
-                Row.state.in_(list(State)) & (Row.created > _p("text"))
-            )
-        ),
+        _sql(Row.update(created=_p("text"), reset_time=None, **_AS_DAEMON).where(_IS_CREATED_LATER)),
         _sql(History.update(time=_p("text")).where(History.time > _p("text"))),
         *(_sql(each.update(time=_p("now")).where(each.time.between(_p("now"), NEVER / 2))) for each in (Kept, Seen)),
         *(_sql(each.update(time=_p("now")).where(each.time > _p("now"))) for each in (Repeat, Offer)),
@@ -3791,8 +3899,8 @@ class Store(Transactions):
 
     _DUE = _sql(Row.select(Row.id).where((Row.state == _p("state")) & (Row.due <= _p("now"))).limit(BATCH))
 
-    def due(self, states: Iterable[State], now: float) -> list[int]:
-        return sorted(id for state in states for id in self._values(self._DUE, state=state.value, now=now))
+    def due(self, state: State, now: float) -> list[int]:
+        return sorted(self._values(self._DUE, state=state.value, now=now))
 
     def wake(self, ids: list[int], now: float) -> None:
         rows = {row: after_wait(row, now, self.queue) for row in self.entries(ids, "time")}
@@ -3808,23 +3916,15 @@ class Store(Transactions):
             self.set_notes({"last expired": now})
 
     _NEXT_OUTAGE_LANE = _sql(Row.select(fn.min(Row.lane)).where((Row.outage == 1) & (Row.lane > _p("lane"))))
-    _STRUCK = _sql(
-        Row.select(Row.id)
-        .where(
-            (Row.outage == 1) & _is(Row.lane, _p("lane")) & _unindexed(Row.state).in_([State.DEFERRED, State.FAILED])
-        )
-        .limit(BATCH)
-    )
-    _REVIVE = _sql(
-        _update_rows(
-            state=State.QUEUED, retry_count=0, last_try_time=None, outage=0, lane=None, due=None, reset_time=_p("time")
-        )
-    )
+    _IS_REVIVABLE = (Row.outage == 1) & _unindexed(Row.state).in_([State.DEFERRED, State.FAILED])
+    _REVIVABLE = _sql(Row.select(Row.id).where(_IS_REVIVABLE & _is(Row.lane, _p("lane"))).limit(BATCH))
+    _UNSET = dict.fromkeys(["last_try_time", "lane", "due"])
+    _REVIVE = _sql(_update_rows(state=State.QUEUED, retry_count=0, outage=0, reset_time=_p("time"), **_UNSET))
 
-    def struck_by_outage(self, routes: Sequence[str]) -> list[int]:
+    def spent_on_outage(self, routes: Sequence[str]) -> list[int]:
         """Rows of these routes, or of none, whose last try was spent on an outage."""
         lanes = [lane for lane in self._distinct_lanes(self._NEXT_OUTAGE_LANE) if Lane.of(lane).route in routes]
-        return sorted(id for lane in (None, *lanes) for id in self._values(self._STRUCK, lane=lane))
+        return sorted(id for lane in (None, *lanes) for id in self._values(self._REVIVABLE, lane=lane))
 
     def revive(self, ids: list[int], now: float) -> None:
         self._by_id(self._REVIVE, ids, time=sql_time(int(now)))
@@ -3845,42 +3945,13 @@ class Store(Transactions):
         queued = self.entries([self.accept(report, f"report:{ids[0]}")]) if report else []
         self._by_id(self._REPORTED, ids, report_id=queued[0].mail_id if queued else 0)
 
-    def old_entries(self, table: Any, before: float) -> list[int]:
-        """The first ids from before a time, in a table whose ids, or whose index, follow its times."""
-        return self._values(_oldest_sql(table), time=sql_time(int(before)) if table is History else before)
-
-    def forget(self, table: Any, ids: list[int]) -> None:
-        for some in ([id] for id in ids) if table is Kept else [sorted(ids)]:  # A statement copies the pages it frees.
-            self._by_id(_forget_sql(table), some)
-
-    def release_kept(self, most: int | None = None) -> None:
-        self.forget(Kept, self.old_entries(Kept, time.time() - self.queue.keep_sent)[:most])
-
     _LATEST_HISTORY = _sql(
         History.select(fn.unixepoch(History.time)).order_by(History.time.desc()).offset(1000).limit(1)
     )
 
     def history_to_spare(self) -> list[int]:
         """The newest thousand stay, as they take too little room to matter."""
-        return self.old_entries(History, latest + 1) if (latest := self._value(self._LATEST_HISTORY)) else []
-
-
-@functools.cache
-def _oldest_sql(table: Any) -> str:
-    if table.time.index:
-        return _sql(table.select(table.id).where(table.time < _p("time")).order_by(table.time).limit(4 * BATCH))
-    oldest = table.select(table.id, table.time).order_by(table.id).limit(4 * BATCH).alias("oldest")
-    return _sql(oldest.select_from(oldest.c.id).where(oldest.c.time < _p("time")))
-
-
-@functools.cache
-def _forget_sql(table: Any) -> str:
-    return _sql(table.delete().where(_among_ids(table.id)))
-
-
-def is_damaged(data: object) -> bool:
-    """Stored mail has no NUL, and a page that has been overwritten almost surely does."""
-    return not isinstance(data, bytes) or b"\0" in data
+        return self.old_ids(History, latest + 1) if (latest := self._value(self._LATEST_HISTORY)) else []
 
 
 # ======================================================================================================================
@@ -3901,14 +3972,15 @@ class Disk:
         self.folder, self._reserve = database.parent, Path(f"{database}-reserve")
         self._handle = os.open(self.folder, os.O_RDONLY)  # It still answers if the folder is removed.
         weakref.finalize(self, os.close, self._handle)
-        self._spare, self._measured = 0, 0.0
+        self._size = self._spare = 0
+        self._measured = 0.0
 
     def spare(self) -> int:
         """The free bytes beyond the margin that sending needs."""
         if (now := time.monotonic()) - self._measured > 0.005:  # Little can be written in that time.
             disk = os.statvfs(self._handle)
-            margin = min(64 * 2**20, disk.f_blocks * disk.f_frsize // 3)
-            self._spare, self._measured = disk.f_bavail * disk.f_frsize - margin, now
+            self._size, self._measured = disk.f_blocks * disk.f_frsize, now
+            self._spare = disk.f_bavail * disk.f_frsize - min(64 * 2**20, self._size // 3)
         return self._spare
 
     def has_room(self, size: int = 0) -> bool:
@@ -3917,14 +3989,13 @@ class Disk:
 
     def shortfall(self, max_size: int) -> int:
         """The bytes to be freed so that no mail need be refused soon."""
-        disk = os.statvfs(self._handle)
-        return max(min(3 * max_size, disk.f_blocks * disk.f_frsize // 10) - self.spare(), 0)
+        spare = self.spare()
+        return max(min(3 * max_size, self._size // 10) - spare, 0)
 
     def keep_reserve(self) -> None:
         """Set some space aside, to go on sending with if something else fills the disk."""
-        disk = os.statvfs(self._handle)
-        size = min(4 * 2**20, disk.f_blocks * disk.f_frsize // 16)
-        if not self._reserve.exists() and self.has_room(size):
+        spare, size = self.spare(), min(4 * 2**20, self._size // 16)
+        if not self._reserve.exists() and spare >= 3 * size:
             with contextlib.suppress(OSError), self._reserve.open("wb") as file:
                 # Zeros take no room on a file system that compresses. One buffer would stay in the process's memory.
                 file.writelines(os.urandom(size // 32) for _ in range(32))
@@ -3941,8 +4012,16 @@ class Operation:
     submitted: float
     is_essential: bool = False
     has_client: bool = False  # Who waits for its reply, and is then likely to send more.
-    was_vetoed: bool = False
+    goes_alone: bool = False  # Its batch has failed, and it may be the cause.
     result: object = None
+
+    def succeed(self) -> None:
+        if not self.future.done():
+            self.future.set_result(self.result)
+
+    def fail(self, error: Exception) -> None:
+        if not self.future.done():
+            self.future.set_exception(error)
 
 
 class Rider(Protocol):
@@ -3963,7 +4042,7 @@ class Writer:
     def __init__(self, store: Store, disk: Disk, publish: Publish) -> None:
         self._store, self._disk, self._publish = store, disk, publish
         self._loop = asyncio.get_running_loop()
-        self._thread, self._connection = ThreadPoolExecutor(1, "commit"), asyncio.Lock()
+        self._thread, self._lock = ThreadPoolExecutor(1, "commit"), asyncio.Lock()
         self._waiting: deque[Operation] = deque()
         self._wanted = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -3972,11 +4051,9 @@ class Writer:
         self._answered = self._last_client = 0.0  # When a commit last answered clients, and when one last came.
         self._clients = self._awaited = 0  # How many wait now, and how many have been answered and not come back.
         self._clients_are_prompt = False
-        self._to_run_alone = 0  # After a batch fails, this many operations get a transaction each.
         self._busy_since: float | None = None
         self._blocked_since: float | None = None
-        self._complained = False
-        store.enlarge_cache()
+        self._complaints: dict[str, float] = {}  # When each cause was last logged.
 
     @property
     def is_blocked(self) -> bool:
@@ -3990,7 +4067,7 @@ class Writer:
         """Run an operation that is never dropped, however long the store stays locked or full."""
         return self._submit(Operation(call, self._loop.create_future(), 0, is_essential=True))
 
-    def attempt(self, call: Callable[[], T], *, has_client: bool = False) -> asyncio.Future[T]:
+    def may(self, call: Callable[[], T], *, has_client: bool = False) -> asyncio.Future[T]:
         """Run an operation that may fail, and that is dropped if its caller leaves before its turn."""
         now = time.monotonic()
         if has_client:
@@ -4000,7 +4077,7 @@ class Writer:
         return self._submit(Operation(call, self._loop.create_future(), now, has_client=has_client))
 
     def request_transaction(self) -> None:
-        """For the rider's sake."""
+        """So that the rider can do its work, even if no operation waits."""
         if not self._waiting:
             self.must(lambda: None)
 
@@ -4028,7 +4105,7 @@ class Writer:
         try:
             while await self._wanted.wait():
                 try:
-                    async with self._connection:
+                    async with self._lock:
                         await self._commit_batch(rider)
                 except StoreError as error:
                     await self._wait_out(error)
@@ -4045,13 +4122,15 @@ class Writer:
             return
         self._store.fit_wal(self._disk.spare(), self._store.last_mail_size)
         self._store.begin()
-        batch = [self._waiting.popleft() for _ in range(1 if self._to_run_alone else len(self._waiting))]
+        batch = [self._waiting.popleft()]
+        while self._waiting and not (batch[0].goes_alone or self._waiting[0].goes_alone):
+            batch.append(self._waiting.popleft())
         clients, self._clients = self._clients, 0
         try:
             for operation in sorted(batch, key=operator.attrgetter("has_client")):
                 if operation.is_essential or not operation.future.cancelled():
                     operation.result = operation.call()
-            if not self._to_run_alone:
+            if not batch[0].goes_alone:
                 rider.before_commit()
             is_few = len(batch) <= SMALL_BATCH
             commit = functools.partial(self._commit, is_few and self._store.last_mail_size < SMALL_MAIL)
@@ -4062,21 +4141,17 @@ class Writer:
             self._fail(batch, error)
             return
         self._store.check_file()  # Before anyone is told that anything is safe.
-        self._to_run_alone = max(self._to_run_alone - 1, 0)
-        self._blocked_since, self._complained = None, False
+        self._blocked_since = None
         if clients:
             self._answered, self._awaited = time.monotonic(), clients
         self._publish(events)
         LOG.flush()
-        self._answer(each for each in batch if each.has_client)  # First, as the next commit waits for them.
+        for operation in batch:  # The clients first, as the next commit waits for them.
+            if operation.has_client:
+                operation.succeed()
         rider.after_commit(True)
-        self._answer(batch)
-
-    @staticmethod
-    def _answer(operations: Iterable[Operation]) -> None:
-        for operation in operations:
-            if not operation.future.done():
-                operation.future.set_result(operation.result)
+        for operation in batch:
+            operation.succeed()
 
     def _commit(self, is_small: bool) -> list[Event]:
         began, has_writes = time.monotonic(), self._store.has_writes()
@@ -4096,24 +4171,29 @@ class Writer:
 
     def _fail(self, batch: list[Operation], error: Exception) -> None:
         """Find the operation at fault, so that it fails alone. A savepoint would not contain a full disk."""
-        if not self._to_run_alone:
+        operation = batch[0]
+        if not operation.goes_alone:
             self._waiting.extendleft(reversed(batch))
-            self._to_run_alone = len(batch)
-        elif batch[0].is_essential and isinstance(error, Vetoed):  # It waits aside, so that it stops only its own mail.
-            self._to_run_alone -= 1
-            self._loop.call_later(1, self._submit, batch[0])
-            if not batch[0].was_vetoed:
-                batch[0].was_vetoed = True
-                log("store_waiting", error=error)
-        elif batch[0].is_essential:
-            self._waiting.appendleft(batch[0])
-            raise error
+            for each in batch:
+                each.goes_alone = True
+        elif not operation.is_essential:
+            operation.fail(error)
+        elif isinstance(error, Vetoed):  # It waits aside, so that it stops only its own mail.
+            self._loop.call_later(1, self._submit, operation)
+            self.complain(error)
         else:
-            self._to_run_alone -= 1
-            if not batch[0].future.done():
-                batch[0].future.set_exception(error)
+            self._waiting.appendleft(operation)
+            raise error
         if isinstance(error, DiskFull):
             self._make_room()
+
+    def complain(self, error: StoreError) -> None:
+        """A cause that lasts is logged once a minute."""
+        now = time.monotonic()
+        self._complaints = {cause: when for cause, when in self._complaints.items() if now - when < 60}
+        if str(error) not in self._complaints:
+            self._complaints[str(error)] = now
+            log("store_waiting", error=error)
 
     def _make_room(self) -> None:
         self._disk.spend_reserve()
@@ -4123,24 +4203,22 @@ class Writer:
     async def _wait_out(self, error: StoreError) -> None:
         now = time.monotonic()
         self._blocked_since = self._blocked_since or now
-        if now - self._blocked_since > 1 and not self._complained:
-            self._complained = True
-            log("store_waiting", error=error)
+        if now - self._blocked_since > 1:
+            self.complain(error)
         if is_full := isinstance(error, DiskFull):
-            async with self._connection:
+            async with self._lock:
                 self._make_room()
         for operation in list(self._waiting):
             if not operation.is_essential and (is_full or now - operation.submitted > ACCEPT_PATIENCE):
                 self._waiting.remove(operation)
-                if not operation.future.done():
-                    operation.future.set_exception(error)
+                operation.fail(error)
         await asyncio.sleep(min(max((now - self._blocked_since) / 20, 0.001), 0.25))
 
     async def tidy(self, *, shrink: bool) -> bool:
         """Leave no old text in the WAL, and give free pages back, between transactions. False if kept from it."""
 
         async def locked(call: Callable[[], T]) -> T:
-            async with self._connection:
+            async with self._lock:
                 return await self._in_thread(call)
 
         def step(call: Callable[[], T]) -> Awaitable[T]:
@@ -4158,13 +4236,17 @@ class Writer:
 
 
 # ======================================================================================================================
-# RELAY HEALTH: when a relay is used, probed or left alone, and who is at fault when it refuses mail. No I/O.
+# SCHEDULER: which mail goes next, to which relay, and which chores are due. It does no network I/O.
 # ======================================================================================================================
+
+# Each relay: when it is used, probed or left alone, and who is at fault when it refuses mail.
 
 MAX_TRANSACTION_RECIPIENTS = 50  # Amazon SES takes no more, and says so only after the dot.
 RUN_LENGTH, LONGEST_RUN = 3, 20
 UNCERTAIN_RUN_LIMIT = 3
 EARLY_PROBES = Rate(10, HOUR)  # Refused probes that new mail may bring forward.
+RESERVED_PROBES = 3  # Of those, the last ones are kept for a new flow that comes after the stop began.
+MOST_ARRIVALS = 100  # New rows that a stop remembers.
 IDLE_PROBE_INTERVAL = 900
 FEWER_CONNECTIONS_FOR = 60
 SILENCE = 10  # Seconds without a reply after which a connection no longer counts as working.
@@ -4207,7 +4289,7 @@ class Refused(NamedTuple):
 
     serial: int
     mail_id: int
-    flow: tuple[str, str]  # The sender and subject.
+    flow: Flow
     envelope_sender: str
     rows: dict[int, str]  # With their mailboxes.
     outcome: Outcome
@@ -4240,7 +4322,7 @@ class Stop:
     probe_at: float = 0.0
     last_refusal: float = -math.inf
     needed_until: float = 0.0
-    flows: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # Those refused,
+    flows: set[Flow] = dataclasses.field(default_factory=set)  # Those refused,
     domains: set[str] = dataclasses.field(default_factory=set)  # and the domains that they were for.
     arrivals: dict[int, float] = dataclasses.field(default_factory=dict)  # The latest new rows, and when they came.
     early_refusals: deque[float] = dataclasses.field(default_factory=lambda: deque(maxlen=EARLY_PROBES.limit))
@@ -4258,7 +4340,7 @@ class Stop:
         return stop
 
     def next_usual_probe(self) -> float:
-        if self.probe:  # One on a silent connection must not be the last.
+        if self.probe:  # If the probe in flight gets no reply, another follows.
             return max(self.probe_at, self.probe.claimed + max(SILENCE, REFUSAL_BACKOFF.delay(self.refusals + 1)))
         return self.probe_at
 
@@ -4272,9 +4354,25 @@ class Stop:
             early = max(early, self.early_refusals[0] + EARLY_PROBES.seconds)
         return min(early, self.next_usual_probe())
 
+    def note_arrival(self, id: int, now: float, *, is_promising: bool) -> None:
+        """Let a new row bring a probe forward. More of a refused newsletter must not use up all such probes."""
+        spent = sum(now - when < EARLY_PROBES.seconds for when in self.early_refusals)
+        if is_promising or spent + len(self.arrivals) < EARLY_PROBES.limit - RESERVED_PROBES:
+            self.arrivals.setdefault(id, now)
+        if len(self.arrivals) > MOST_ARRIVALS:
+            del self.arrivals[next(iter(self.arrivals))]
+
     def note(self, refused: Refused) -> None:
         self.flows.add(refused.flow)
         self.domains.update(map(domain_of, refused.rows.values()))
+
+    def begin_probe(self, job: Job, id: int) -> None:
+        is_early = job.claimed < self.next_usual_probe()
+        if self.probe:  # Its silence counts as a refusal, so that the delay grows.
+            self.refuse_probe(self.probe.claimed)
+        self.probe, self.probe_is_early = job, is_early
+        if self.arrivals.pop(id, None) is None and is_early:
+            self.arrivals.clear()  # None of the new rows is waiting any more.
 
     def refuse_probe(self, now: float) -> None:
         self.last_refusal = now
@@ -4291,7 +4389,7 @@ class Relay:
     def __init__(self, settings: RelaySettings, clock: Clock, publish: Publish) -> None:
         self.settings, self._clock, self._publish = settings, clock, publish
         self.state = Health.UNKNOWN
-        self.outage = UNTRIED  # Why it is down.
+        self.why_down = UNTRIED
         self.last_error, self.last_error_time = "", 0.0
         self.was_tried = False  # Since the start, a jump of the clock, or an operator's `retry` while it was down.
         self.probe_at = self.resume_at = 0.0  # When to connect, with or without mail; when a pause ends.
@@ -4300,8 +4398,8 @@ class Relay:
         self._last_taken = 0  # The serial of the latest job that it took.
         self._uncertain_run = 0
         self.stops: dict[str, Stop] = {}  # By envelope sender, or ANY_SENDER.
-        self._runs: dict[str, list[Refused]] = {}  # The same.
-        self._unexplained: deque[Refused] = deque(maxlen=200)  # No job that was claimed since has been taken.
+        self._runs: dict[str, list[Refused]] = {}  # By envelope sender too.
+        self._unexplained: deque[Refused] = deque(maxlen=200)  # Refusals after which no job has been taken.
         self._disproofs: dict[str, tuple[int, float]] = {}  # By symptom: how often a taken mail has followed, and when.
         self.passed_over: Counter[str] = Counter()  # By lane.
         self.last_sender: dict[str, str] = {}  # By lane.
@@ -4322,21 +4420,22 @@ class Relay:
         if before is Health.PAUSED and now < self.resume_at and news is not News.UNREACHABLE:
             return  # From a connection that was at work before the pause.
         self.state, self.was_tried = TRANSITIONS[news].get(before, before), True
-        self.probe_at = now + IDLE_PROBE_INTERVAL
         if news is News.UNREACHABLE:
             if before is Health.UP and now - self._up_since > OUTAGE_BACKOFF.longest:
                 self._failures.clear()
             backoff = LOGIN_BACKOFF if outcome.step is Step.LOGIN and outcome.code >= 400 else OUTAGE_BACKOFF
             self.probe_at, self.crowded_at = (began or now) + self._next_delay(backoff, outcome), -math.inf
-            if before is not Health.DOWN or outcome != self.outage:
+            if before is not Health.DOWN or outcome != self.why_down:
                 self.log("relay_down", error=outcome)
-            self.outage = outcome
+            self.why_down = outcome
         elif news is News.NEEDS_A_PAUSE:
             self.resume_at = self.probe_at = now + (delay := self._next_delay(REFUSAL_BACKOFF, outcome))
             self.log("relay_paused", seconds=delay, error=outcome)
         elif news is News.TOOK_MAIL:
             self._failures.clear()
             self._uncertain_run = 0
+        if self.answers and news in (News.CONNECTED, News.TOOK_MAIL):
+            self.probe_at = now + IDLE_PROBE_INTERVAL
         if self.state is Health.UP and before is not Health.UP:
             self._up_since = now
             self.log("relay_up")
@@ -4366,12 +4465,13 @@ class Relay:
     def use_fewer(self, connections: int) -> None:
         self._ceiling, self.crowded_at = connections, self._clock.monotonic()
 
-    def count_offers(self, offers: Iterable[tuple[float, int]], *, anew: bool = False) -> None:
-        if anew:
-            self._offers, self._offered = deque(), 0
-        for offer in offers:
-            self._offers.append(offer)
-            self._offered += offer[1]
+    def count_offer(self, when: float, recipients: int) -> None:
+        self._offers.append((when, recipients))
+        self._offered += recipients
+
+    def recount_offers(self, offers: Iterable[tuple[float, int]]) -> None:
+        self._offers = deque(offers)
+        self._offered = sum(recipients for _, recipients in self._offers)
 
     def room(self, lane: str, now: float) -> int:
         """How many recipients from this lane the next transaction may have."""
@@ -4385,7 +4485,7 @@ class Relay:
         # Low mail leaves the last tenth to other mail, but does not starve if that keeps using it up.
         is_starving = self.passed_over[lane] > max(rate.limit // 10, PASSED_OVER_LIMIT)
         yields = rate.seconds > 60 and PRIORITIES[Lane.of(lane).rank] == "low" and not is_starving
-        limit = rate.limit - yields * (rate.limit // 10)
+        limit = rate.limit - rate.limit // 10 if yields else rate.limit
         return min(MAX_TRANSACTION_RECIPIENTS, limit - self._offered - sum(job.cost for job in self.jobs))
 
     # Who is at fault. In these, `sender` is the envelope sender.
@@ -4399,7 +4499,8 @@ class Relay:
 
     def took(self, job: Job, sender: str) -> None:
         """This ends the runs and stops that began before the job did."""
-        self.learn(News.TOOK_MAIL)
+        if self._failures or self._uncertain_run or not self.was_tried:  # Otherwise it is no news.
+            self.learn(News.TOOK_MAIL)
         self._last_taken = max(self._last_taken, job.serial)
         while self._unexplained and self._unexplained[0].heard < job.claimed:
             self._unexplained.popleft()
@@ -4454,7 +4555,7 @@ class Relay:
         run = self._runs[key] = [*run[-200:], refused]
         if len(self._runs) > 1000:  # Some lists give each mail a sender of its own.
             del self._runs[next(each for each in self._runs if each != ANY_SENDER)]
-        # On a list with many unknown recipients, three in a row is chance. The more that shows, the more it takes.
+        # On a list with many unknown recipients, three in a row is chance. Each two broken runs make a run one longer.
         needed = min(RUN_LENGTH + self._times_disproved(symptom) // 2, LONGEST_RUN)
         is_too_narrow = key == ANY_SENDER and len({each.envelope_sender for each in run}) == 1
         if key in self.stops or is_too_narrow or run_length(run) < needed:
@@ -4462,7 +4563,7 @@ class Relay:
         self.stops[key] = Stop.after(run)
         self.note_error(refused.outcome)
         self.log("relay_stopped", sender=key, error=refused.outcome)
-        # A job that overtook a refusal has broken its run, but may have been among the last to be taken.
+        # Mail in flight may be taken after the relay began to refuse. That broke the run, but does not clear the relay.
         overtaken = (each for each in self._unexplained if key in (each.envelope_sender, ANY_SENDER))
         return [*(each for each in overtaken if each.outcome.symptom == symptom), *run]
 
@@ -4489,16 +4590,14 @@ class Relay:
         }
 
 
-# ======================================================================================================================
-# SCHEDULER: which mail goes next, to which relay, and which chores are due. It does no network I/O.
-# ======================================================================================================================
+# All the relays, and the mail that waits for them
 
 ALONE_FOR = 2  # Seconds that other mail waits for a crash suspect, and a suspect for other mail.
 SENDERS_A_LOOK = 50  # Bounds the work of one search for mail. The next goes on where it stopped.
 
 
 class Solo(NamedTuple):
-    """Who alone may start work: one who waits to start a crash suspect, or nobody while that is in flight."""
+    """Until `until`, only the `waiter` may start work, and nobody if the `suspect` is in flight."""
 
     until: float = 0
     waiter: object = None
@@ -4552,10 +4651,8 @@ class Scheduler:
             elif dataclasses.replace(relay.settings, rate=settings.rate, connections=settings.connections) != settings:
                 relay.try_now()
             if relay.settings.rate != settings.rate or settings.label not in known:
-                offers = [
-                    (min(when - self._skew, self._clock.monotonic()), n) for when, n in reader.offers(settings.label)
-                ]
-                relay.count_offers(offers, anew=True)
+                now, offers = self._clock.monotonic(), reader.offers(settings.label)
+                relay.recount_offers((min(when - self._skew, now), recipients) for when, recipients in offers)
             relay.settings = settings
             self.relays.append(relay)
         routes = router.settings.routes
@@ -4644,12 +4741,17 @@ class Scheduler:
         if not any(relay.stops for relay in self.relays):
             self._store.arrivals.clear()
         while self._store.arrivals:
-            id, sender = self._store.arrivals.popleft()
-            for relay in self._routes.get(self._router.route(sender) or "", []):
-                if stop := self._stop_for(relay, sender):
-                    stop.arrivals[id] = now
-                    if len(stop.arrivals) > 100:
-                        del stop.arrivals[next(iter(stop.arrivals))]
+            id, flow = self._store.arrivals.popleft()
+            for relay in self._routes.get(self._router.route(flow[0]) or "", []):
+                if stop := self._stop_for(relay, flow[0]):
+                    stop.note_arrival(id, now, is_promising=flow not in stop.flows)
+
+    def _note_overtaken(self, reader: Store, relay: Relay, stop: Stop) -> None:
+        """Mail that came just before a stop began is new mail too. It may be the rest of the burst that caused it."""
+        rows = [row for row in reader.never_offered(MOST_ARRIVALS) if self._clock.time() - row.since < 60]
+        for row in sorted(rows, key=lambda row: (row.sender, row.subject) in stop.flows):
+            if self._stop_for(relay, row.sender) is stop and relay in self._relays_of(row.lane or ""):
+                stop.note_arrival(row.id, self._clock.monotonic(), is_promising=False)
 
     def has_work(self, store: Store, relay: Relay) -> bool:
         return self._pick(store, relay) is not None
@@ -4667,9 +4769,11 @@ class Scheduler:
                 for job in found:
                     if not self._may_start(relay, job.mail_id if job.crashes >= SUSPECT_CRASHES else None):
                         break
-                    self._start(relay, job, pick)
+                    self.start(relay, job)
+                    if pick.stop:
+                        pick.stop.begin_probe(job, pick.id or 0)
                     jobs.append(job)
-                self._store.mark([id for job in jobs[before:] for id in job.rows])
+                self._store.claim([id for job in jobs[before:] for id in job.rows])
                 if len(jobs) - before < len(found):
                     break
                 if not (has_more or is_careful):
@@ -4680,20 +4784,20 @@ class Scheduler:
             raise
         return jobs
 
-    def _start(self, relay: Relay, job: Job, pick: Pick) -> None:
+    def free_relay(self, lane: str, recipients: int) -> Relay | None:
+        """The relay that could take a new mail at once, as there is no other mail to weigh it against."""
+        now, relay = self._clock.monotonic(), self._relays_of(lane)[0]
+        is_clear = relay.state is Health.UP and not (relay.stops or self._store.lanes) and now >= self._solo.until
+        return relay if is_clear and relay.is_open(now) and relay.room(lane, now) >= recipients else None
+
+    def start(self, relay: Relay, job: Job) -> None:
+        """Count a claimed job as in flight."""
         job.serial, job.claimed = next(self._serials), self._clock.monotonic()
         relay.jobs.add(job)
-        relay.last_sender[pick.lane] = pick.sender
+        relay.last_sender[job.lane] = job.sender
         for lane in self._store.lanes:
-            relay.passed_over[lane] = 0 if lane == pick.lane else relay.passed_over[lane] + 1
-        if stop := pick.stop:
-            is_early = job.claimed < stop.next_usual_probe()
-            if stop.probe:  # Its silence counts as a refusal, so that the delay grows.
-                stop.refuse_probe(stop.probe.claimed)
-            stop.probe, stop.probe_is_early = job, is_early
-            if stop.arrivals.pop(pick.id or 0, None) is None and stop.probe_is_early:
-                stop.arrivals.clear()  # They have all left by another way.
-        for earlier in self._relays_of(pick.lane):
+            relay.passed_over[lane] = 0 if lane == job.lane else relay.passed_over[lane] + 1
+        for earlier in self._relays_of(job.lane):
             if earlier is relay:
                 break
             if stop := self._stop_for(earlier, job.sender):
@@ -4741,7 +4845,7 @@ class Scheduler:
         if not (rows and self._may_start(self, -suspects[0].id if suspects else None)):
             return [], bool(placed)
         self._intake_began = self._clock.monotonic()
-        self._store.mark([row.id for row in suspects or rows])
+        self._store.claim([row.id for row in suspects or rows])
         return suspects or rows, True
 
     def end_intake(self, rows: Sequence[Unplaced]) -> None:
@@ -4754,22 +4858,19 @@ class Scheduler:
     def finish(self, relay: Relay, job: Job) -> Callable[[], None]:
         """Learn from a job's outcomes. Return the operation that records them."""
         now, label, probed = self._clock.time(), relay.settings.label, self.unclaim(relay, job)
-        sent = [id for id, outcome in job.outcomes.items() if outcome.verdict is Verdict.SENT]
-        unsent = {id: job.outcomes.get(id, UNTRIED) for id in sorted(job.rows.keys() - sent)}
-        sender, blamed = self._envelope_sender(relay, job.sender), []
+        sent, unsent = [], {}
+        for id in sorted(job.rows):
+            if (outcome := job.outcomes.get(id, UNTRIED)).verdict is Verdict.SENT:
+                sent.append(id)
+            else:
+                unsent[id] = outcome
         if sent:
             self._log_sent(relay, job, sent, now)
-            relay.took(job, sender)
-            unsent = {id: outcome._replace(symptom="") for id, outcome in unsent.items()}
-        elif uncertain := [outcome for outcome in unsent.values() if outcome.verdict is Verdict.UNCERTAIN]:
-            relay.left_uncertain(uncertain[0])
-        elif evidence := [outcome for outcome in unsent.values() if outcome.symptom]:
-            widest = min(evidence, key=lambda outcome: outcome.step is Step.RCPT)
-            if blamed := relay.refused(job, sender, widest, probed):
-                unsent |= {id: unsent[id]._replace(verdict=Verdict.STRANDED) for id in blamed.pop().rows}
-        offered = min(len(sent) + sum(bool(outcome.step) for outcome in unsent.values()), job.cost)
-        if counts := bool(offered and relay.settings.rate):
-            relay.count_offers([(self._clock.monotonic(), offered)])
+            relay.took(job, self._envelope_sender(relay, job.sender))
+        blamed = self._weigh_refusals(relay, job, unsent, probed) if unsent else []
+        offered = relay.settings.rate and min(len(sent) + sum(bool(each.step) for each in unsent.values()), job.cost)
+        if offered:
+            relay.count_offer(self._clock.monotonic(), offered)
         failover = self._failover(relay, job.lane) if unsent else ""
 
         def record() -> None:
@@ -4779,20 +4880,31 @@ class Scheduler:
                 self._store.settle(unsent, now, label, failover)
             for each in blamed:
                 self._store.strand(each.rows, symptom_mark(label, each.outcome.symptom), now)
-            if counts:
+            if offered:
                 self._store.record_offer(label, offered, now)
 
         return record
+
+    def _weigh_refusals(self, relay: Relay, job: Job, unsent: dict[int, Outcome], probed: Stop | None) -> list[Refused]:
+        """Correct these outcomes by the evidence. Return the refusals of earlier jobs that are now to be undone."""
+        if len(unsent) < len(job.rows):  # A relay that took the mail for one recipient is not refusing everything.
+            unsent |= {id: outcome._replace(symptom="") for id, outcome in unsent.items()}
+        elif uncertain := [outcome for outcome in unsent.values() if outcome.verdict is Verdict.UNCERTAIN]:
+            relay.left_uncertain(uncertain[0])
+        elif evidence := [outcome for outcome in unsent.values() if outcome.symptom]:
+            widest = min(evidence, key=lambda outcome: outcome.step is Step.RCPT)
+            if blamed := relay.refused(job, self._envelope_sender(relay, job.sender), widest, probed):
+                unsent |= {id: unsent[id]._replace(verdict=Verdict.STRANDED) for id in blamed[-1].rows}
+                return blamed[:-1]
+        return []
 
     def _failover(self, relay: Relay, lane: str) -> str:
         relays = self._routes.get(Lane.of(lane).route, [])
         return str(Lane.of(lane)._replace(skipped=relays.index(relay) + 1)) if relay in relays[:-1] else ""
 
     def _log_sent(self, relay: Relay, job: Job, ids: Sequence[int], now: float) -> None:
-        reply, rows = (
-            job.outcomes[ids[0]].text,
-            [(id, job.rows[id].name, job.inbox or job.rows[id].mailbox) for id in ids],
-        )
+        reply = job.outcomes[ids[0]].text
+        rows = [(id, job.rows[id].name, job.inbox or job.rows[id].mailbox) for id in ids]
         fields = {"from": job.sender, "message_id": job.message_id, "relay": relay.settings.label, "reply": reply}
         self._publish([Event("sent", fields, len(ids), max(now - job.accepted, 0), rows)])
 
@@ -4805,9 +4917,11 @@ class Scheduler:
         self._note_arrivals(now)
         for relay in self.relays:
             for key, stop in list(relay.stops.items()):
+                if not stop.needed_until:  # This is the first look at it.
+                    self._note_overtaken(reader, relay, stop)
                 waiting = (reader.waiting_from(*each, 1) for each in self._stopped_senders(reader, relay, stop))
                 if not stop.needed_until or self.is_paused or stop.probe or any(waiting):
-                    stop.needed_until = max(stop.needed_until, now + 2)  # Its rows may be between two states.
+                    stop.needed_until = max(stop.needed_until, now + 2)  # A stranded row is briefly in no lane.
                 elif now > stop.needed_until:
                     relay.end_stop(key)
 
@@ -4821,41 +4935,36 @@ class Scheduler:
 
     def chores(self, reader: Store, shortfall: int = 0) -> list[Chore]:
         """Those that have something to do. `shortfall` is the bytes that the disk lacks."""
-        store, now, queue = self._store, self._clock.time(), self._store.queue
-        wake, revive = functools.partial(store.wake, now=now), functools.partial(store.revive, now=now)
-        chores = [Chore(lambda each: each.due([State.QUEUED, State.SCHEDULED], now), wake)]
+        store, now = self._store, self._clock.time()
+        chores = [self._waking(State.QUEUED), self._waking(State.SCHEDULED)]
         up = [route for route, relays in self._routes.items() if any(each.answers for each in relays)]
-        if up:
-            chores.append(Chore(lambda each: each.struck_by_outage(up), revive))
+        revival = Chore(lambda each: each.spent_on_outage(up) if up else [], functools.partial(store.revive, now=now))
         for lane in () if self.is_paused else store.lanes:
             relays = self._routes.get(Lane.of(lane).route, [])
             if relays and all(relay.state is Health.DOWN and relay.was_tried for relay in relays):
-                chores.append(
-                    Chore(functools.partial(Store.waiting, lane=lane), functools.partial(self._strike, relays[0]))
-                )
+                waiting = functools.partial(Store.waiting, lane=lane)
+                chores.append(Chore(waiting, functools.partial(self._spend_try, relays[0])))
         is_short = shortfall and shortfall > reader.free_bytes()
-        # A few mails at a time, as their zeros take room in the WAL.
-        chores.append(self._forgetting(Kept, 0 if is_short else max(queue.keep_sent, 5), most=5 if shortfall else 50))
+        kept_for = 0 if is_short else max(store.queue.keep_sent, 5)
+        chores.append(
+            self._forgetting(Kept, kept_for, most=5 if shortfall else 50)
+        )  # Their zeros take room in the WAL.
         if is_short:
             chores.append(Chore(Store.history_to_spare, functools.partial(store.forget, History)))
         found = [chore for chore in chores if chore.find(reader)]
-        # Nothing is given up or purged before each relay has been tried, and what an outage struck has been revived.
+        # Nothing is given up or purged before each relay has been tried, and what an outage failed has been revived.
+        if revival.find(reader):
+            return [*found, revival]
         if self._clock.monotonic() >= self._next_poll and all(relay.was_tried for relay in self.relays):
-            polled = [
-                chore for chore in self._poll(Chore(lambda each: self._due(each, up, now), wake)) if chore.find(reader)
-            ]
-            self._next_poll = 0 if polled else self._clock.monotonic() + queue.poll_interval
+            polled = [chore for chore in self._polled_chores() if chore.find(reader)]
+            self._next_poll = 0 if polled else self._clock.monotonic() + store.queue.poll_interval
             found += polled
         return found
 
-    @staticmethod
-    def _due(store: Store, up: Sequence[str], now: float) -> list[int]:
-        is_reviving = up and store.struck_by_outage(up)
-        return [] if is_reviving else store.due([State.DEFERRED, State.FAILED], now)
-
-    def _poll(self, retries: Chore) -> Iterator[Chore]:
+    def _polled_chores(self) -> Iterator[Chore]:
         queue = self._store.queue
-        yield retries
+        yield self._waking(State.DEFERRED)
+        yield self._waking(State.FAILED)
         yield self._forgetting(Seen, queue.duplicate_window)
         yield self._forgetting(Repeat, queue.repeat_limit.seconds if queue.repeat_limit else 0)
         yield self._forgetting(Offer, max((each.settings.rate or Rate(0, 0)).seconds for each in self.relays))
@@ -4863,13 +4972,18 @@ class Scheduler:
         step = min(max(queue.keep_history / 24, 1), HOUR)
         yield self._forgetting(History, queue.keep_history + (self._clock.time() % step if queue.keep_history else -1))
 
+    def _waking(self, state: State) -> Chore:
+        """One for each state, so that a purge which a user's trigger refuses holds up no retry."""
+        now = self._clock.time()
+        return Chore(lambda each: each.due(state, now), functools.partial(self._store.wake, now=now))
+
     def _forgetting(self, table: Any, age: float, most: int | None = None) -> Chore:
         before = self._clock.time() - age
-        return Chore(lambda each: each.old_entries(table, before)[:most], functools.partial(self._store.forget, table))
+        return Chore(lambda each: each.old_ids(table, before)[:most], functools.partial(self._store.forget, table))
 
-    def _strike(self, relay: Relay, ids: list[int]) -> None:
+    def _spend_try(self, relay: Relay, ids: list[int]) -> None:
         """With all its relays down, due mail spends a try without a connection each."""
-        self._store.settle(dict.fromkeys(ids, relay.outage), self._clock.time(), relay.settings.label)
+        self._store.settle(dict.fromkeys(ids, relay.why_down), self._clock.time(), relay.settings.label)
 
 
 # ======================================================================================================================
@@ -4967,9 +5081,8 @@ class Wire(asyncio.Protocol):
         self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.ended = self.ended or (
-            f"connection lost: {describe(error)}" if error else "the relay closed the connection"
-        )
+        why = f"connection lost: {describe(error)}" if error else "the relay closed the connection"
+        self.ended = self.ended or why
         self._wake()
 
     def pause_writing(self) -> None:
@@ -5030,7 +5143,8 @@ class Wire(asyncio.Protocol):
         return await self.reply(step)
 
 
-def outage(step: Step, text: str) -> Abandoned:
+def no_service(step: Step, text: str) -> Abandoned:
+    """A failure of the set-up, which is an outage."""
     return Abandoned(Outcome(Verdict.OUTAGE, text, step))
 
 
@@ -5038,6 +5152,19 @@ def trusting(ca_file: Path | None) -> ssl.SSLContext:
     """The same on every Python. 3.13's strict mode would refuse a CA made by a plain `openssl req -x509`."""
     context = ssl.create_default_context(cafile=ca_file)
     context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
+@functools.lru_cache(maxsize=16)
+def _client_tls_context(ca_file: Path | None, cert: Path | None, key: Path | None, stamp: object) -> ssl.SSLContext:
+    what = f"ca_file {ca_file}"
+    try:
+        context = trusting(ca_file)
+        if cert:
+            what = f"tls_cert {cert} with tls_key {key or '(not set)'}"
+            context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise no_service(Step.TLS, f"cannot load {what}: {describe(error)}") from None
     return context
 
 
@@ -5054,9 +5181,9 @@ def relay_secret(step: Step, value: str | None, file: Path | None) -> str:
     try:
         return read_secret(value, file)
     except OSError as error:
-        raise outage(step, f"cannot read {error.filename}: {describe(error)}") from None
+        raise no_service(step, f"cannot read {error.filename}: {describe(error)}") from None
     except UnicodeDecodeError:
-        raise outage(step, "a secret file is not UTF-8 text") from None
+        raise no_service(step, "a secret file is not UTF-8 text") from None
 
 
 class TokenSource(Protocol):
@@ -5074,23 +5201,11 @@ class Account:
         self.settings, self.ehlo_name, self.tokens = settings, ehlo_name, tokens
         self.refuses_null_sender = False
         self.failed_addresses: dict[str, float] = {}  # With the time of the last failure.
-        self._tls: tuple[object, ssl.SSLContext] | None = None
         self._password_stamp = file_stamp(settings.password_file)
 
     def tls_context(self) -> ssl.SSLContext:
-        relay = self.settings
-        stamp = file_stamp(relay.ca_file, relay.tls_cert, relay.tls_key)
-        if not self._tls or self._tls[0] != stamp:
-            what = f"ca_file {relay.ca_file}"
-            try:
-                context = trusting(relay.ca_file)
-                if relay.tls_cert:
-                    what = f"tls_cert {relay.tls_cert} with tls_key {relay.tls_key or '(not set)'}"
-                    context.load_cert_chain(relay.tls_cert, relay.tls_key, password="")
-            except OSError as error:
-                raise outage(Step.TLS, f"cannot load {what}: {describe(error)}") from None
-            self._tls = stamp, context
-        return self._tls[1]
+        files = (self.settings.ca_file, self.settings.tls_cert, self.settings.tls_key)
+        return _client_tls_context(*files, file_stamp(*files))
 
     def password(self) -> str:
         self._password_stamp = file_stamp(self.settings.password_file)
@@ -5134,7 +5249,7 @@ class Connection:
             async with asyncio.timeout(TIMEOUTS[Step.DNS]):
                 found = await loop.getaddrinfo(host, self.relay.port, type=socket.SOCK_STREAM)
         except OSError as error:
-            raise outage(Step.DNS, f"cannot look up {host}: {describe(error)}") from None
+            raise no_service(Step.DNS, f"cannot look up {host}: {describe(error)}") from None
         addresses = sorted(dict.fromkeys(str(each[0]) for *_, each in found), key=lambda each: failed.get(each, 0))
         self._passed(Step.DNS, ", ".join(addresses))
         failures: list[Outcome] = []
@@ -5151,7 +5266,7 @@ class Connection:
                 failed.pop(address, None)
                 return
         if all(each.step is Step.CONNECT for each in failures):
-            raise outage(Step.CONNECT, "; ".join(sorted(each.text for each in failures)))
+            raise no_service(Step.CONNECT, "; ".join(sorted(each.text for each in failures)))
         raise Abandoned(max(failures, key=lambda each: SETUP_STEPS.index(each.step)))
 
     async def _set_up(self, where: Endpoint) -> None:
@@ -5160,7 +5275,9 @@ class Connection:
             async with asyncio.timeout(TIMEOUTS[Step.CONNECT]):
                 await asyncio.get_running_loop().create_connection(lambda: self.wire, where.host, where.port)
         except OSError as error:
-            raise outage(Step.CONNECT, f"{where}: {os.strerror(error.errno) if error.errno else 'timed out'}") from None
+            raise no_service(
+                Step.CONNECT, f"{where}: {os.strerror(error.errno) if error.errno else 'timed out'}"
+            ) from None
         self._passed(Step.CONNECT, str(where))
         try:
             if self.relay.security == "implicit":
@@ -5169,7 +5286,7 @@ class Connection:
             await self._greet()
             if self.relay.security == "starttls":
                 if "STARTTLS" not in self.extensions:
-                    raise outage(Step.TLS, "the relay does not offer STARTTLS")
+                    raise no_service(Step.TLS, "the relay does not offer STARTTLS")
                 _expect(await self.wire.ask(Step.TLS, "STARTTLS"), Step.TLS)
                 await self._start_tls()
                 await self._greet()
@@ -5184,7 +5301,7 @@ class Connection:
 
     async def _start_tls(self) -> None:
         if not self.wire.is_quiet:  # Whatever it sent would pass for a reply from within the tunnel.
-            raise outage(Step.TLS, self.wire.ended or "the relay sent plain text where TLS should begin")
+            raise no_service(Step.TLS, self.wire.ended or "the relay sent plain text where TLS should begin")
         try:
             transport = await asyncio.get_running_loop().start_tls(
                 self.wire.transport,
@@ -5197,7 +5314,7 @@ class Connection:
             self.wire.abort()
             hint = "; the relay may offer only obsolete TLS versions, ciphers or keys, which are refused"
             is_likely = _is_obsolete_tls(str(error)) or not isinstance(error, ssl.SSLError | TimeoutError)
-            raise outage(Step.TLS, describe(error) + hint * bool(is_likely)) from None
+            raise no_service(Step.TLS, describe(error) + (hint if is_likely else "")) from None
         self.wire.transport = cast(asyncio.Transport, transport)
         self.wire.transport.set_write_buffer_limits(1, 0)  # A TLS transport would take 0 to mean always full.
         self.wire.resume_writing()
@@ -5205,7 +5322,7 @@ class Connection:
 
     async def _greet(self) -> None:
         own = (self.wire.transport.get_extra_info("sockname") or ["127.0.0.1"])[0].partition("%")[0]
-        name = self.account.ehlo_name or f"[{'IPv6:' * (':' in own)}{own}]"
+        name = self.account.ehlo_name or address_literal(own)
         reply = await self.wire.ask(Step.EHLO, f"EHLO {name}")
         if reply.code in (500, 502) and self.relay.security != "starttls" and not self.relay.username:
             reply = await self.wire.ask(Step.EHLO, f"HELO {name}")
@@ -5219,14 +5336,14 @@ class Connection:
         transport = self.wire.transport
         peer = transport.get_extra_info("peername") or [""]
         if not transport.get_extra_info("ssl_object") and not is_loopback(peer[0]):
-            raise outage(Step.LOGIN, "will not log in over an unencrypted link")
+            raise no_service(Step.LOGIN, "will not log in over an unencrypted link")
         offered = self.extensions.get("AUTH", "").split()
         wanted = ["XOAUTH2"] if self.account.tokens else ["PLAIN", "LOGIN"]
         mechanism = next((mechanism for mechanism in wanted if mechanism in offered), None)
         if not mechanism:
-            only = f", only {' and '.join(offered)}, which mailqueued does not use" * bool(offered)
+            only = f", only {' and '.join(offered)}, which mailqueued does not use" if offered else ""
             hint = '; try tls = "starttls"' if "STARTTLS" in self.extensions and self.relay.security == "none" else ""
-            raise outage(Step.LOGIN, f"the relay does not offer AUTH {' or '.join(wanted)}{only}{hint}")
+            raise no_service(Step.LOGIN, f"the relay does not offer AUTH {' or '.join(wanted)}{only}{hint}")
         if self.account.tokens:
             reply = await self._present_token(user, self.account.tokens)
             if reply.code >= 500 and self.wire.is_quiet:  # It may have been revoked.
@@ -5309,23 +5426,21 @@ class Connection:
         recipients = list(dict.fromkeys(job.rcpt_to.values()))
         refusals: dict[str, Outcome] = {}
         try:
-            rest = await self._offer(job, recipients, refusals) or await self._transfer(job, refusals, fence)
+            refusal = await self._send_envelope(job, recipients, refusals)
+            rest = refusal or await self._send_content(job, refusals, fence)
         except Abandoned as ended:
             rest = ended.outcome
             self.wire.abort()
         finally:
             self.awaits_verdict = False
         was_pooled, self.is_pooled = self.is_pooled, True
-        if (
-            was_pooled
-            and rest.step is Step.MAIL
-            and (is_connection_spent(rest) or (rest.code < 500 and self.wire.ended))
-        ):
+        is_reused = was_pooled and rest.step is Step.MAIL
+        if is_reused and (is_connection_spent(rest) or (rest.code < 500 and self.wire.ended)):
             rest = rest._replace(verdict=Verdict.DISCONNECTED)  # It was only stale.
         return {recipient: refusals.get(recipient, rest) for recipient in recipients}
 
-    async def _offer(self, job: Job, recipients: Sequence[str], refusals: dict[str, Outcome]) -> Outcome | None:
-        """Go through the envelope. None means that the relay now wants the content."""
+    async def _send_envelope(self, job: Job, recipients: list[str], refusals: dict[str, Outcome]) -> Outcome | None:
+        """None means that the relay now wants the content."""
         # A relay that hangs up may drop its earlier replies. Asking one thing at a time shows what it objects to.
         pipelining = bool(self.announced) or ("PIPELINING" in self.extensions and not job.was_attempted)
         if pipelining and not self.announced:
@@ -5340,7 +5455,7 @@ class Connection:
             return reply
 
         if (reply := await answer(Step.MAIL)).code >= 300:
-            await self._reset(pipelining * (len(recipients) + 1))
+            await self._reset(len(recipients) + 1 if pipelining else 0)
             return judge(reply, Step.MAIL)
         for index, recipient in enumerate(recipients):
             try:
@@ -5353,7 +5468,7 @@ class Connection:
             if reply.code >= 300:
                 refusals[recipient] = judge(reply, Step.RCPT, some_accepted=index > len(refusals))
         if len(refusals) == len(recipients):
-            await self._reset(pipelining * 1)
+            await self._reset(1 if pipelining else 0)
             return UNTRIED
         if (reply := await answer(Step.DATA)).code == 354:
             return None
@@ -5374,7 +5489,7 @@ class Connection:
         except Abandoned:
             self.wire.abort()
 
-    async def _transfer(self, job: Job, refusals: Mapping[str, Outcome], fence: Fence) -> Outcome:
+    async def _send_content(self, job: Job, refusals: Mapping[str, Outcome], fence: Fence) -> Outcome:
         at_line_start = True
         for data in job.content:
             if first_dot_line(data):
@@ -5420,7 +5535,7 @@ class LargeMail:
     """Keeps the work on whole messages from holding up the event loop or filling the memory."""
 
     def __init__(self) -> None:
-        self._held = 0
+        self._in_memory = 0
         self._line, self._freed = asyncio.Lock(), asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "large")  # One, as each thread's allocator keeps what it has freed.
 
@@ -5428,14 +5543,14 @@ class LargeMail:
     async def admit(self, size: int) -> AsyncIterator[None]:
         """First come, first served. A mail that is beyond the limit by itself goes alone."""
         async with self._line:
-            while self._held and self._held + size > LARGE_MAIL_IN_MEMORY:
+            while self._in_memory and self._in_memory + size > LARGE_MAIL_IN_MEMORY:
                 self._freed.clear()
                 await self._freed.wait()
-            self._held += size
+            self._in_memory += size
         try:
             yield
         finally:
-            self._held -= size
+            self._in_memory -= size
             self._freed.set()
 
     def aside(self, work: Callable[[], T]) -> Awaitable[T]:
@@ -5501,9 +5616,8 @@ class Renderer:
 
     async def _fill(self, job: Job, connection: Connection) -> None:
         head = self.router.rewrite_head(job, connection.relay.rewrite_from)
-        utf8 = connection.takes_utf8 and not (
-            head.isascii() and "".join([job.mail_from, *job.rcpt_to.values()]).isascii()
-        )
+        is_ascii = head.isascii() and "".join([job.mail_from, *job.rcpt_to.values()]).isascii()
+        utf8 = not is_ascii and connection.takes_utf8
         head = head if utf8 or head.isascii() else ascii_head(head)
         body: Callable[[], Iterator[bytes]] = functools.partial(self._stored, job)
         size, eight_bit = job.size - len(job.head), job.eight_bit and "8BITMIME" in connection.extensions
@@ -5515,8 +5629,9 @@ class Renderer:
             head = await self.sign(head, body) + head
         if (size := size + len(head)) > (connection.max_size or size):
             raise BadMail(f"the message has {size} bytes, and the relay's SIZE limit is {connection.max_size}")
-        stated = f" SIZE={size}" if "SIZE" in connection.extensions else ""
-        job.options = stated + " BODY=8BITMIME" * (eight_bit or utf8) + " SMTPUTF8" * utf8
+        job.options = f" SIZE={size}" if "SIZE" in connection.extensions else ""
+        if eight_bit or utf8:
+            job.options += " BODY=8BITMIME SMTPUTF8" if utf8 else " BODY=8BITMIME"
         pieces = body()
         job.content = itertools.chain([head + next(pieces, b"")], pieces)
 
@@ -5662,7 +5777,7 @@ class Worker:
 
     async def _wait_for_job(self, connection: Connection) -> Job | None:
         self._waiter, self.idle_since = asyncio.get_running_loop().create_future(), time.monotonic()
-        self._dispatcher.offer_work_to(self)
+        self._dispatcher.ask_for_job(self)
         job, self._waiter = await self._waiter, None
         connection.is_pooled |= time.monotonic() - self.idle_since > 1
         return job
@@ -5713,7 +5828,7 @@ class Dispatcher:
         self._workers: dict[Relay, set[Worker]] = defaultdict(set)
         self._idle: dict[Relay, list[Worker]] = defaultdict(list)  # The longest idle first.
         # Of the transaction under way:
-        self._at_fence: list[Worker] = []
+        self._at_fence: dict[Relay, list[Worker]] = defaultdict(list)
         self._claimed: list[tuple[Worker, Job]] = []
         self._short_handed: set[Relay] = set()
 
@@ -5734,7 +5849,7 @@ class Dispatcher:
 
     # What workers ask for
 
-    def offer_work_to(self, worker: Worker) -> None:
+    def ask_for_job(self, worker: Worker) -> None:
         self._idle[worker.relay].append(worker)
         if self._scheduler.may_have_mail:
             self._writer.request_transaction()
@@ -5743,7 +5858,8 @@ class Dispatcher:
         """`taker` can take a job in the same transaction, and write its envelope along with the dot."""
 
         def fence() -> bool:
-            self._at_fence += [taker] if taker else []
+            if taker:
+                self._at_fence[taker.relay].append(taker)
             return self._store.fence(ids)
 
         return self._writer.must(fence)
@@ -5761,30 +5877,52 @@ class Dispatcher:
 
     def use_fewer_connections(self, relay: Relay, outcome: Outcome) -> bool:
         """A relay is not down while other connections to it work."""
-        if working := sum(
-            each.is_connected and (is_crowded(outcome) or not each.is_silent) for each in self._workers[relay]
-        ):
+        connected = [worker for worker in self._workers[relay] if worker.is_connected]
+        if working := sum(is_crowded(outcome) or not worker.is_silent for worker in connected):
             relay.use_fewer(working)
         return bool(working)
 
     # Claims
 
+    def accept(self, mail: Mail, client: str) -> int:
+        """Store a client's mail. If no other waits and a worker is free, it is claimed as it is written.
+
+        That is a tenth quicker on the benchmark's `one-reuse` row, and a fifth on `recipients`.
+        """
+        lane = None if self._scheduler.may_have_mail else self._store.lane_for(mail)
+        relay = self._scheduler.free_relay(lane, len(mail.recipients)) if lane else None
+        takers = self._takers(relay) if relay else []
+        if not (lane and relay and takers and (job := self._store.accept_claimed(mail, client, lane))):
+            return self._store.accept(mail, client)
+        self._scheduler.start(relay, job)
+        self._assign(takers[0], job)
+        return min(job.rows)
+
+    def _may_add(self, relay: Relay) -> bool:
+        return len(self._workers[relay]) < relay.connections(time.monotonic())
+
+    def _takers(self, relay: Relay) -> list[Worker]:
+        """Who could have a job, the best first. A follower waits behind another job, so a new worker is better."""
+        return self._idle[relay][::-1] + ([] if self._may_add(relay) else self._at_fence[relay])
+
+    def _assign(self, worker: Worker, job: Job) -> None:
+        self._claimed.append((worker, job))
+        (self._idle if worker.is_idle else self._at_fence)[worker.relay].remove(worker)
+
     def before_commit(self) -> None:
         for relay in self._accounts if self._scheduler.may_have_mail else ():
-            idle, may_add = self._idle[relay], len(self._workers[relay]) < relay.connections(time.monotonic())
-            takers = idle[::-1] + ([] if may_add else [each for each in self._at_fence if each.relay is relay])
-            jobs = self._scheduler.claim(relay, len(takers))
-            self._claimed += zip(takers, jobs, strict=False)
-            del idle[max(len(idle) - len(jobs), 0) :]
-            if may_add and len(jobs) == len(takers) and self._scheduler.has_work(self._store, relay):
+            jobs = self._scheduler.claim(relay, len(takers := self._takers(relay)))
+            for worker, job in zip(takers, jobs, strict=False):
+                self._assign(worker, job)
+            if len(jobs) == len(takers) and self._may_add(relay) and self._scheduler.has_work(self._store, relay):
                 self._short_handed.add(relay)
-        self._at_fence.clear()
 
     def after_commit(self, succeeded: bool) -> None:
         for worker, job in self._claimed:
             if not succeeded:
                 self._scheduler.unclaim(worker.relay, job)
-                self._idle[worker.relay] += [worker] * worker.is_idle
+                if worker.is_idle:
+                    self._idle[worker.relay].append(worker)
             elif worker.is_retired:
                 self.finish(worker.relay, job)
             else:
@@ -5792,7 +5930,7 @@ class Dispatcher:
         for relay in self._short_handed:
             if relay.is_open(time.monotonic()):
                 self._add_worker(relay)
-        self._at_fence, self._claimed, self._short_handed = [], [], set()
+        self._at_fence, self._claimed, self._short_handed = defaultdict(list), [], set()
 
     def _add_worker(self, relay: Relay, *, only_as_probe: bool = False) -> None:
         """Until one connection works there is only one attempt, so that a wrong password is not tried ten times."""
@@ -5822,11 +5960,8 @@ class Dispatcher:
                 worker.take(None)
             for worker in self._workers[relay]:
                 worker.check_patience()
-            if (
-                relay.state is Health.DOWN
-                and relay.outage.step in (Step.LOGIN, Step.TOKEN)
-                and account.secrets_changed()
-            ):
+            is_locked_out = relay.state is Health.DOWN and relay.why_down.step in (Step.LOGIN, Step.TOKEN)
+            if is_locked_out and account.secrets_changed():
                 relay.try_now()
             if self._scheduler.has_work(reader, relay):
                 has_claims |= bool(idle)
@@ -5871,10 +6006,8 @@ class Intake:
     async def _take(self, rows: list[Unplaced]) -> None:
         with self._reader.snapshot():
             started = [as_future(self._start, row) for row in rows]
-        errors = await asyncio.gather(*started, return_exceptions=True)
-        if outcomes := {
-            row.id: outcome_of(each, "making mail of the row") for row, each in zip(rows, errors, strict=True) if each
-        }:
+        errors = zip(rows, await asyncio.gather(*started, return_exceptions=True), strict=True)
+        if outcomes := {row.id: outcome_of(error, "making mail of the row") for row, error in errors if error}:
             await self._writer.must(functools.partial(self._store.settle, outcomes, time.time()))
 
     def _start(self, row: Unplaced) -> Awaitable[None]:
@@ -5882,7 +6015,7 @@ class Intake:
             raise too_large(self._store.queue.max_size)
 
         def keep(mail: Mail) -> Awaitable[None]:
-            return self._writer.attempt(functools.partial(self._store.adopt, row.id, mail))
+            return self._writer.may(functools.partial(self._store.adopt, row.id, mail))
 
         return self._large_mail.prepare(row.size, functools.partial(self._make, row, self._store.router), keep)
 
@@ -5893,15 +6026,13 @@ class Intake:
             with contextlib.closing(Store(router)) as own:  # A thread needs a connection of its own.
                 raw, sender, recipients = own.columns(row.id).composed()
         settings, host = router.settings, router.settings.hostname
-        if len(recipients) > (most := settings.ingress.max_recipients):
-            raise BadMail(f"to_address has more than ingress.max_recipients ({most}) addresses")
+        check_recipient_count(recipients, settings.ingress)
         # The sender is judged now, while the row can still be mended.
         router.envelope_sender(sender, next((each.rewrite_from for each in settings.relay if each.rewrite_from), None))
         router.required_route(sender)
         now = min(max(row.accepted, row.send_after or 0), time.time())
-        mail = prepare(
-            raw, sender, recipients, trace=f"by {host} (mailqueued, from SQL) id {row.id}", host=host, now=now
-        )
+        trace = f"by {host} (mailqueued, from SQL) id {row.id}"
+        mail = prepare(raw, sender, recipients, trace=trace, host=host, now=now)
         if row.priority or row.send_after:  # The columns outrank the header.
             mail = mail._replace(priority=row.priority or mail.priority, send_after=row.send_after or mail.send_after)
         return mail
@@ -5928,7 +6059,7 @@ class Cycle:
         self._writing: asyncio.Future[list[Any]] | None = None
         self._tidying: asyncio.Task[None] | None = None
         self._tidied = self._tidy_tried = time.time()
-        self._problem = ""
+        self._is_failing = self._has_chores = False
 
     async def run(self, recovery: Awaitable[None]) -> None:
         await asyncio.shield(recovery)
@@ -5942,9 +6073,13 @@ class Cycle:
                 LOG.flush()
                 if not self.writer.is_hung:
                     self.came_round = time.monotonic()
-                    self.progressed = self.progressed if self._problem or self.writer.is_blocked else time.time()
+                    if not (self._is_failing or self.writer.is_blocked):
+                        self.progressed = time.time()
                 pause = min(TICK, self.scheduler.next_deadline() - time.monotonic() + 0.001)
-                await (asyncio.wait([self._writing], timeout=pause) if self._writing else asyncio.sleep(pause))
+                if self._has_chores and not self._is_failing and self._writing and not self._writing.done():
+                    await asyncio.wait([self._writing], timeout=pause)  # Their next batch need not wait for a tick.
+                else:
+                    await asyncio.sleep(pause)
         finally:
             if self._tidying:
                 self._tidying.cancel()
@@ -5952,9 +6087,9 @@ class Cycle:
     def _complain(self, error: BaseException | None) -> None:
         if error and not isinstance(error, StoreError):
             raise error
-        if error and str(error) != self._problem and not self.writer.is_blocked:
-            log("store_waiting", error=error)
-        self._problem = str(error or "")
+        if isinstance(error, StoreError) and not self.writer.is_blocked:
+            self.writer.complain(error)
+        self._is_failing = bool(error)
 
     def _come_round(self) -> None:
         if not self.reader.is_in_place():
@@ -5971,16 +6106,17 @@ class Cycle:
             return
         self._complain(next(filter(None, self._writing.result()), None) if self._writing else None)
         shortfall = self.disk.shortfall(self.store.queue.max_size)
-        chores = [
-            *self.scheduler.chores(self.reader, shortfall),
-            *(each for each in self.more_chores if each.find(self.reader)),
-        ]
+        chores = self.scheduler.chores(self.reader, shortfall)
+        chores += [chore for chore in self.more_chores if chore.find(self.reader)]
+        self._has_chores = bool(chores)
         writes: list[Callable[[], None]] = [functools.partial(self._do, chore) for chore in chores]
-        writes += [self.dispatcher.before_commit] * has_claims  # As an operation of its own, its errors come here.
-        writes += [self.store.take_left_events] * any(name.startswith("events ") for name in self._notes)
+        if has_claims:
+            writes.append(self.dispatcher.before_commit)  # As an operation of its own, its errors come here.
+        if any(name.startswith("events ") for name in self._notes):
+            writes.append(self.store.take_left_events)
         if changed := self.changed_notes():
             writes.append(functools.partial(self.store.set_notes, changed))
-        self._writing = asyncio.gather(*map(self.writer.attempt, writes), return_exceptions=True) if writes else None
+        self._writing = asyncio.gather(*map(self.writer.may, writes), return_exceptions=True) if writes else None
         self._tidy_if_due(bool(shortfall))
 
     def _do(self, chore: Chore) -> None:
@@ -5999,9 +6135,8 @@ class Cycle:
 
     def changed_notes(self) -> dict[str, object]:
         """What `status` and the next run need to know."""
-        return {
-            name: value for name, value in self.exchange_notes(self._notes).items() if self._notes.get(name) != value
-        }
+        notes = self.exchange_notes(self._notes)
+        return {name: value for name, value in notes.items() if self._notes.get(name) != value}
 
     def _tidy_if_due(self, is_short: bool) -> None:
         now, written = time.time(), self.reader.last_write()
@@ -6063,18 +6198,18 @@ class DataReader:
     """Finds the end of DATA in a stream, and undoes dot-stuffing. Only CRLF.CRLF is the end (RFC 5321 4.1.1.4)."""
 
     def __init__(self) -> None:
-        self._held = CRLF  # What may be the start of the end. DATA's own CRLF comes first, and is not content.
+        self._tail = CRLF  # What may be the start of the end. DATA's own CRLF comes first, and is not content.
         self._skip = len(CRLF)
 
     def feed(self, chunk: bytes | bytearray) -> tuple[bytes, bytes | None]:
         """The content so far, and once the end has come, the bytes that follow it."""
-        data, rest = self._held + chunk, None
+        data, rest = self._tail + chunk, None
         dot = first_dot_line(data)
         if dot and (end := data.find(b"\r\n.\r\n", max(dot - 2, 0))) >= 0:
             stop, rest = end + 2, data[end + 5 :]
         else:
-            self._held = next((start for start in (b"\r\n.\r", b"\r\n.", CRLF, b"\r") if data.endswith(start)), b"")
-            stop = len(data) - len(self._held)
+            self._tail = next((start for start in (b"\r\n.\r", b"\r\n.", CRLF, b"\r") if data.endswith(start)), b"")
+            stop = len(data) - len(self._tail)
         if 0 < dot < stop:
             data = data[:stop].replace(b"\r\n.", CRLF)
             stop = len(data)
@@ -6171,18 +6306,19 @@ class FailedLogins:
         return False
 
 
-# Given an XSENDMAIL command's words, the caller's uid and our name: how to make its input into a message, a sender and
-# recipients. It raises UserError if the call is not a plain submission.
-Shortcut = Callable[[list[str], str, str], Callable[[bytes], tuple[bytes, str, list[str]]]]
+# Given an XSENDMAIL command's words and our name: how to make its input into mail. It raises UserError if the call is
+# not a plain submission.
+Shortcut = Callable[[list[str], str], Callable[[bytes], Submitted]]
+Accept = Callable[[Mail, str], int]  # Stores the mail of a client, within a transaction, and returns its id.
 
 
 class Ingress:
     """The listeners, and what their sessions share."""
 
     def __init__(
-        self, store: Store, writer: Writer, disk: Disk, large_mail: LargeMail, publish: Publish, shortcut: Shortcut
+        self, accept: Accept, writer: Writer, disk: Disk, large_mail: LargeMail, publish: Publish, shortcut: Shortcut
     ) -> None:
-        self._store, self._writer, self._disk, self._large_mail = store, writer, disk, large_mail
+        self._accept, self._writer, self._disk, self._large_mail = accept, writer, disk, large_mail
         self.publish, self.shortcut = publish, shortcut
         self.loop = asyncio.get_running_loop()
         self.sessions: set[Session] = set()
@@ -6218,15 +6354,18 @@ class Ingress:
         for session in list(self.sessions):
             session.leave_unless_storing()
 
-    def has_room(self, size: int) -> bool:
-        return self._disk.has_room(size)
+    def check_size(self, size: int) -> None:
+        if size > self.max_size:
+            raise too_large(self.max_size)
+        if not self._disk.has_room(size):
+            raise DiskFull
 
     def new_upload(self) -> Upload:
         return Upload(self.max_size, self._disk)
 
-    def store(self, size: int, make: Callable[[], Mail], client: str) -> Awaitable[int]:
+    def enqueue(self, size: int, make: Callable[[], Mail], client: str) -> Awaitable[int]:
         def keep(mail: Mail) -> Awaitable[int]:
-            return self._writer.attempt(functools.partial(self._store.accept, mail, client), has_client=True)
+            return self._writer.may(functools.partial(self._accept, mail, client), has_client=True)
 
         return self._large_mail.prepare(size, make, keep)
 
@@ -6282,7 +6421,7 @@ class Session(aiosmtpd.smtp.SMTP):
         self._refused: dict[Rejection, tuple[str, int]] = {}  # This transaction's first reply and count, by reason.
         self._upload: Upload | None = None  # From the 354 to the end of the data.
         self._storing: asyncio.Future[int] | None = None  # From there to the reply,
-        self._held = bytearray()  # and what has arrived meanwhile.
+        self._early = bytearray()  # and what has arrived meanwhile.
         self._heard = time.monotonic()
         self._end_transaction()
         self.session = self._handler_coroutine = None  # Until `_start_aiosmtpd`.
@@ -6332,8 +6471,8 @@ class Session(aiosmtpd.smtp.SMTP):
 
     def data_received(self, data: bytes) -> None:
         if self._storing:
-            self._held += data
-            if len(self._held) > PIECE:
+            self._early += data
+            if len(self._early) > PIECE:
                 self._link.pause_reading()
         elif self._upload:
             self._receive(self._upload, data)
@@ -6379,9 +6518,8 @@ class Session(aiosmtpd.smtp.SMTP):
         """Give aiosmtpd's own replies an enhanced status code, and keep a client's text in them harmless."""
         reply = printable(status if isinstance(status, str) else status.decode())[:400]
         if not reply.startswith("220"):  # Its greeting. The client has had ours.
-            await self.reply(
-                reply if _has_status(reply) else f"{reply[:4]}{reply[0]}.{5 * (reply[0] == '5')}.0 {reply[4:]}"
-            )
+            general = "5.5.0" if reply[0] == "5" else f"{reply[0]}.0.0"
+            await self.reply(reply if _has_status(reply) else f"{reply[:4]}{general} {reply[4:]}")
 
     async def reply(self, reply: str) -> None:
         self._say(reply)
@@ -6402,6 +6540,11 @@ class Session(aiosmtpd.smtp.SMTP):
             self._storing.cancel()
         if self._handler_coroutine:
             self._handler_coroutine.cancel()
+
+    def _end_dialogue(self, reply: str) -> NoReturn:
+        """Hang up from within aiosmtpd's loop, which must not go on to what else the client has sent."""
+        self._hang_up(reply)
+        raise asyncio.CancelledError
 
     def leave_unless_storing(self) -> None:
         if not self._storing:
@@ -6455,8 +6598,7 @@ class Session(aiosmtpd.smtp.SMTP):
 
     async def _refuse_http(self, _: str | None) -> None:
         """A web page can aim a request at this port, and put SMTP in its body."""
-        self._hang_up(self._reject(Rejection.ACCESS, "421 4.7.0 This is an SMTP port"))
-        await self.reply("")
+        self._end_dialogue(self._reject(Rejection.ACCESS, "421 4.7.0 This is an SMTP port"))
 
     # Greeting, TLS and login
 
@@ -6467,10 +6609,12 @@ class Session(aiosmtpd.smtp.SMTP):
 
     def ehlo(self, name: str) -> str:
         self.helo(name)
-        offers = [self._ingress.hostname, "PIPELINING", f"SIZE {self._ingress.max_size}", "8BITMIME", "SMTPUTF8"]
-        offers += ["STARTTLS"] * bool(self._ingress.tls_context and not self._encrypted)
-        offers += ["AUTH PLAIN LOGIN"] * self._may_log_in
-        return "".join([f"250-{offer}\r\n" for offer in offers]) + "250 ENHANCEDSTATUSCODES"
+        lines = [self._ingress.hostname, "PIPELINING", f"SIZE {self._ingress.max_size}", "8BITMIME", "SMTPUTF8"]
+        if self._ingress.tls_context and not self._encrypted:
+            lines.append("STARTTLS")
+        if self._may_log_in:
+            lines.append("AUTH PLAIN LOGIN")
+        return "".join([f"250-{line}\r\n" for line in lines]) + "250 ENHANCEDSTATUSCODES"
 
     def quit(self, _: str) -> str:
         self._hang_up("221 2.0.0 Bye")
@@ -6481,11 +6625,10 @@ class Session(aiosmtpd.smtp.SMTP):
     smtp_HELP = _command(lambda *_: "214 2.0.0 See RFC 5321")
 
     async def smtp_STARTTLS(self, arg: str | None) -> None:
-        context = self._ingress.tls_context
-        if self._encrypted or not context:
-            return await self.reply(
-                "503 5.5.1 TLS is already active" if self._encrypted else "454 4.7.0 TLS is not set up"
-            )
+        if self._encrypted:
+            return await self.reply("503 5.5.1 TLS is already active")
+        if not (context := self._ingress.tls_context):
+            return await self.reply("454 4.7.0 TLS is not set up")
         if arg:
             return await self.reply("501 5.5.4 STARTTLS takes no argument")
         await self.reply("220 2.0.0 Ready to start TLS")
@@ -6517,8 +6660,7 @@ class Session(aiosmtpd.smtp.SMTP):
         mechanism, _, response = (arg or "").partition(" ")
         await super().smtp_AUTH(f"{mechanism.upper()} {response}".strip())
         if self._login_failures >= LOGIN_FAILURES_PER_CONNECTION:
-            self._hang_up("421 4.7.0 Too many failed logins")
-            await self.reply("")
+            self._end_dialogue("421 4.7.0 Too many failed logins")
 
     async def challenge_auth(
         self, challenge: str | bytes, encode_to_b64: bool = True, log_client_response: bool = False
@@ -6526,8 +6668,7 @@ class Session(aiosmtpd.smtp.SMTP):
         try:
             return await super().challenge_auth(challenge, encode_to_b64)
         except ValueError:  # From an overlong line, whose rest would pass for a command.
-            self._hang_up("501 5.5.2 The response is too long")
-            await self.reply("")
+            self._end_dialogue("501 5.5.2 The response is too long")
 
     def _check_login(self, _: object, __: object, ___: object, ____: str, login: Any) -> aiosmtpd.smtp.AuthResult:
         name = login.login.decode(errors="replace")
@@ -6549,15 +6690,9 @@ class Session(aiosmtpd.smtp.SMTP):
         if self._sender is not None:
             return "503 5.5.1 MAIL was already given"
         sender, parameters = parse_path("FROM", argument)
-        self._check_size(int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0)
+        self._ingress.check_size(int(stated) if (stated := parameters.get("SIZE", "")).isdecimal() else 0)
         self._sender, self._smtputf8 = sender, "SMTPUTF8" in parameters
         return "250 2.1.0 Ok"
-
-    def _check_size(self, size: int) -> None:
-        if size > self._ingress.max_size:
-            raise too_large(self._ingress.max_size)
-        if not self._ingress.has_room(size):
-            raise DiskFull
 
     def rcpt(self, argument: str) -> str:
         if self._sender is None:
@@ -6595,10 +6730,9 @@ class Session(aiosmtpd.smtp.SMTP):
     def _receive(self, upload: Upload, data: bytes) -> None:
         self._heard, envelope = time.monotonic(), (self._sender or "", self._recipients)
         if (rest := upload.feed(data)) is not None:
-            self._upload, self._held[:] = None, rest
-            self._storing = as_future(
-                self._store, 0 if upload.problem else upload.size, lambda: (upload.take(), *envelope)
-            )
+            self._upload, self._early[:] = None, rest
+            size = 0 if upload.problem else upload.size
+            self._storing = as_future(self._enqueue, size, lambda: (upload.take(), *envelope))
             self._storing.add_done_callback(self._acknowledge)
 
     def _acknowledge(self, stored: asyncio.Future[int]) -> None:
@@ -6610,10 +6744,10 @@ class Session(aiosmtpd.smtp.SMTP):
         self._end_transaction()
         if self._ingress.is_stopping:
             self.leave_unless_storing()
-        elif self._held and not self._link.is_closing():
-            held, self._held = bytes(self._held), bytearray()
+        elif self._early and not self._link.is_closing():
+            early, self._early = bytes(self._early), bytearray()
             self._link.resume_reading()
-            self.data_received(held)
+            self.data_received(early)
 
     async def smtp_XSENDMAIL(self, arg: str | None) -> None:
         """See `SendmailCall.hand_over`. After any refusal the caller submits by SMTP, and that refusal is logged."""
@@ -6621,31 +6755,30 @@ class Session(aiosmtpd.smtp.SMTP):
             if self._host or self._sender is not None:
                 raise ValueError
             words = bytes.fromhex(arg or "").decode(errors="surrogateescape").split("\0")
-            convert = self._ingress.shortcut(words, self._client.removeprefix("uid:"), self._ingress.hostname)
+            convert = self._ingress.shortcut(words, self._ingress.hostname)
             await self.reply("354 Send the size, a line feed and the input")
             if not 0 <= (size := int(await self._reader.readline())) <= SHORTCUT_LIMIT:
                 raise ValueError
-            submission = convert(await self._reader.readexactly(size))
-            self._check_size(len(submission[0]))
-            if len(submission[2]) > self._ingress.settings.max_recipients:
-                raise ValueError
-            self._smtputf8 = not "".join([submission[1], *submission[2]]).isascii()
-            self._storing = as_future(self._store, size, lambda: submission)
-            self._say(f"250 2.0.0 Ok: queued as {await self._storing}")
+            message, sender, recipients = convert(await self._reader.readexactly(size))
+            self._ingress.check_size(len(message))
+            check_recipient_count(recipients, self._ingress.settings)
+            self._smtputf8 = not "".join([sender, *recipients]).isascii()
+            self._storing = as_future(self._enqueue, size, lambda: (message, sender, recipients))
+            self._end_dialogue(f"250 2.0.0 Ok: queued as {await self._storing}")
         except (ValueError, UserError, BadMail, StoreError):
-            self._say("554 5.5.0 Submit this by SMTP")
-        self._hang_up("")
-        await self.reply("")
+            self._end_dialogue("554 5.5.0 Submit this by SMTP")
 
-    def _store(self, size: int, submission: Callable[[], tuple[bytes, str, list[str]]]) -> Awaitable[int]:
-        host, protocol = self._ingress.hostname, "ESMTP" + "S" * self._encrypted + "A" * bool(self._user)  # RFC 3848
-        origin = f"[{'IPv6:' * (':' in self._host)}{self._host}]" if self._host else self._client
+    def _enqueue(self, size: int, submission: Callable[[], Submitted]) -> Awaitable[int]:
+        host, protocol = self._ingress.hostname, "ESMTPS" if self._encrypted else "ESMTP"
+        if self._user:
+            protocol += "A"  # RFC 3848
+        origin = address_literal(self._host) if self._host else self._client
         trace = f"from {self._helo or 'unknown'} ({origin})\r\n\tby {host} (mailqueued) with {protocol}"
 
         def make() -> Mail:
             return prepare(*submission(), trace=trace, host=host, now=time.time(), smtputf8=self._smtputf8)
 
-        return self._ingress.store(size, make, f"{self._user}@{self._client}" if self._user else self._client)
+        return self._ingress.enqueue(size, make, f"{self._user}@{self._client}" if self._user else self._client)
 
 
 _SESSION_METHODS = [name for name in dir(Session) if name.startswith(("smtp_", "auth_"))]
@@ -6662,7 +6795,7 @@ def _peer_uid(sock: socket.socket) -> str:
 
 
 # ======================================================================================================================
-# VIEWS: what operators see of the queue and the history, the trouble in it, and the changes that they make.
+# ADMINISTRATION: what operators see of the queue and the history, and the changes that they make, up to a restore.
 # ======================================================================================================================
 
 STALLED_AFTER = 60
@@ -6673,10 +6806,7 @@ OUTCOMES = ("sent", "expired", "deleted")
 # What is wrong, and what to do about it. The alert rules, `status`, notices and the web page all go by this list.
 CONDITIONS = {
     "daemon_down": ("The daemon is not running.", "Read the end of its log, and start it."),
-    "stalled": (
-        "The daemon is not working through the queue.",
-        "Look in its log for a full disk or a locked database.",
-    ),
+    "stalled": ("The daemon is not working through the queue.", "Its log may name a full disk or a locked database."),
     "disk_full": ("The disk is too full to accept mail, or just was.", "Free some space on the database's disk."),
     "relay_down": ("Relay {} is down.", "`mailqueued check` shows which step fails. Mail leaves once it is back."),
     "relay_refusing": ("Relay {} is refusing mail.", "Read its reply, and check the account. Mail waits until then."),
@@ -6691,26 +6821,8 @@ CONDITIONS = {
     "held": ("Mail is held ({}).", "See `mailqueued list --state held`, then release or delete it."),
 }
 
-# What each of an operator's commands sets, in the states that MOVES allows. The triggers do the rest. None deletes.
-_CHANGES: dict[str, dict[str, object] | None] = {
-    "retry": {"retry_count": 0, "last_try_time": None},
-    "hold": {
-        "state": State.HELD,
-        "outage": 0,
-        "error": SQL("'held by an operator' || coalesce('; before: ' || error, '')"),
-    },
-    "release": {
-        "state": fn.iif(Row.flight, State.SENDING, State.QUEUED),
-        **dict.fromkeys(["retry_count", "crashes", "resent", "backoffs"], 0),
-        **dict.fromkeys(["last_try_time", "error", "symptoms"]),
-        "send_after": fn.iif(Row.state == State.SCHEDULED, fn.datetime("now"), Row.send_after),
-        "reset_time": fn.datetime("now"),
-    },
-    "delete": None,
-}
-_NEXT_TRY = fn.iif(
-    Row.state.in_([State.QUEUED, State.DEFERRED]) & (Row.due > 0), fn.datetime(Row.due, "unixepoch"), None
-)
+_HAS_NEXT_TRY = Row.state.in_([State.QUEUED, State.DEFERRED]) & (Row.due > 0)
+_NEXT_TRY = fn.iif(_HAS_NEXT_TRY, fn.datetime(Row.due, "unixepoch"), None)
 _ROW_COLUMNS = {
     **{name: getattr(Row, name) for name in ("id", "state", "from_address", "to_address")},
     "delivered_to": Row.mailbox,
@@ -6737,14 +6849,19 @@ class Survey(NamedTuple):
     oldest: float | None  # The age of the mail that has waited longest.
     relays: list[dict[str, Any]]  # See `Relay.summary`.
     troubles: list[Trouble]  # The worst first.
-    is_paused: bool
-    is_running: bool
+    paused: bool
+    running: bool
     pid: int | None
     redirect_to: str | None
 
     @property
     def severity(self) -> int:
         return self.troubles[0].severity if self.troubles else 0
+
+    @property
+    def levels(self) -> dict[str, int]:
+        """The severity of every condition, absent or not."""
+        return dict.fromkeys(CONDITIONS, 0) | {each.condition: each.severity for each in self.troubles}
 
 
 @dataclass(frozen=True)
@@ -6772,42 +6889,42 @@ def age(seconds: float) -> str:
 
 
 def count_of(number: int, noun: str = "row") -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def _matches(column: Any, text: str, *, before: bool = True, after: bool = True) -> Any:
+def state_of(row: Mapping[str, Any]) -> str:
+    """Of a row of the queue, or of the history."""
+    return str(row.get("state") or row["outcome"])
+
+
+def _contains(column: Any, text: str) -> Any:
     """Without regard to case. LIKE knows the case of ASCII only, so other text is spelled out for GLOB."""
     if "ss" in text.casefold() and getattr(column, "name", "") == "subject":
         column, text = fn.replace(column, "ß", "ss"), text.replace("ß", "ss")
+    column = peewee.Cast(column, "TEXT")
     if text.isascii():
-        pattern = "%" * before + re.sub(r"[%_\\]", r"\\\g<0>", text) + "%" * after
-        return peewee.Function("like", [pattern, peewee.Cast(column, "TEXT"), "\\"])
+        return peewee.Function("like", ["%" + re.sub(r"[%_\\]", r"\\\g<0>", text) + "%", column, "\\"])
     forms = ({form for form in (c, c.lower(), c.upper()) if len(form) == 1} for c in text)
     pattern = "".join("^" if "^" in each else f"[{''.join(each)}]" for each in forms)
-    column = peewee.Cast(column, "TEXT")
     is_not_ascii = fn.length(column) < fn.octet_length(column)  # Much quicker to tell.
-    return is_not_ascii & fn.glob("*" * before + pattern + "*" * after, column)
+    return is_not_ascii & fn.glob(f"*{pattern}*", column)
 
 
-def _names(column: Any, text: str) -> Any:
+def _has_address(column: Any, text: str) -> Any:
     """A whole address or "@domain" matches only itself, so that bob@example.com does not select jimbob@example.com."""
     if "@" not in text.rstrip("@"):
-        return _matches(column, text)
-    is_domain = text.startswith("@")
-    in_list = fn.search(("" if is_domain else r"(?<![^\s<,;])") + re.escape(text) + r"(?![^\s>,;])", _raw(column))
-    return _matches(column, text) & (_matches(column, text, before=is_domain, after=False) | in_list)
+        return _contains(column, text)
+    start, end = ("", fn.substr(column, -len(text))) if text.startswith("@") else (r"(?<![^\s<,;])", column)
+    is_alone = fn.lower(end) == text.lower()  # The usual case, which needs no call of Python.
+    return _contains(column, text) & (is_alone | fn.search(start + re.escape(text) + r"(?![^\s>,;])", _raw(column)))
 
 
 def _is_message_id(column: Any, text: str) -> Any:
     return fn.trim(column, "<>") == text.strip("<>")
 
 
-def _condition(selection: Selection, columns: Mapping[str, Any]) -> Any:
-    """For the queue or the history, whose columns differ in a few names."""
-    state, error, when = (
-        next(columns[name] for name in names if name in columns)
-        for names in (("state", "outcome"), ("error", "reply"), ("created", "time"))
-    )
+def _condition(selection: Selection, columns: Mapping[str, Any], state: Any, error: Any, when: Any) -> Any:
+    """For the queue or the history, which differ in what they call the last three."""
     recipients, sender = (columns["to_address"], columns["delivered_to"]), columns["from_address"]
     condition: Any = SQL("1")
     if selection.ids:
@@ -6819,12 +6936,12 @@ def _condition(selection: Selection, columns: Mapping[str, Any]) -> Any:
     if selection.before is not None:
         condition &= when < sql_time(int(selection.before))
     searches: list[tuple[Callable[[Any, str], Any], Sequence[Any], str | None]] = [
-        (_names, recipients, selection.recipient),
-        (_names, [sender], selection.sender),
-        (_matches, [columns["subject"]], selection.subject),
-        (_matches, [error], selection.error),
+        (_has_address, recipients, selection.recipient),
+        (_has_address, [sender], selection.sender),
+        (_contains, [columns["subject"]], selection.subject),
+        (_contains, [error], selection.error),
         (_is_message_id, [columns["message_id"]], selection.message_id),
-        (_matches, [*recipients, sender, columns["subject"], columns["message_id"]], selection.anywhere),
+        (_contains, [*recipients, sender, columns["subject"], columns["message_id"]], selection.anywhere),
     ]
     for match, places, text in searches:
         if text is not None:
@@ -6832,67 +6949,72 @@ def _condition(selection: Selection, columns: Mapping[str, Any]) -> Any:
     return condition
 
 
+def _search(pattern: str, text: bytes | None) -> bool:
+    return bool(re.search(pattern, decoded(text), re.IGNORECASE))
+
+
 class Views(Store):
+    """It only reads."""
+
     def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
         super().__init__(router, has_lock=has_lock, patience=patience)
         self.lock = threading.Lock()  # For threads that share it.
-        self._peewee.register_function(
-            lambda pattern, text: bool(re.search(f"(?i){pattern}", decoded(text))), "search", 2
-        )
+        self.live_relays: list[dict[str, Any]] = []  # In the daemon, as a full disk can keep them out of the notes.
+        self._peewee.register_function(_search, "search", 2)
 
     # At a glance
 
     _WAIT_BEGAN = fn.unixepoch(fn.min(fn.max(Row.created, fn.coalesce(Row.send_after, ""))))
     _COUNT = _sql(Row.select(fn.count(), _WAIT_BEGAN).where(Row.state == _p("state")))
-    _OLDEST_STRUCK = _sql(Row.select(_WAIT_BEGAN).where((Row.outage == 1) & (_unindexed(Row.state) == State.FAILED)))
-    _FAILED_SINCE = _sql(
-        Row.select(fn.count()).where((Row.state == State.FAILED) & (Row.due >= 0) & (Row.last_try_time > _p("time")))
-    )
+    _OLDEST_REVIVABLE = _sql(Row.select(_WAIT_BEGAN).where((Row.outage == 1) & (_unindexed(Row.state) == State.FAILED)))
+    _HAS_FAILED_SINCE = (Row.state == State.FAILED) & (Row.due >= 0) & (Row.last_try_time >= _p("time"))
+    _FAILED_SINCE = _sql(Row.select(fn.count()).where(_HAS_FAILED_SINCE))
 
-    def survey(self, relays: list[dict[str, Any]] | None = None) -> Survey:
-        """The daemon passes what it knows of the `relays`, as a full disk can keep that out of the notes."""
+    def survey(self) -> Survey:
         now, notes, (is_running, pid) = time.time(), self.notes(), running_daemon(self.path)
         found = {state.value: self._all(self._COUNT, state=state.value)[0] for state in State}
         counts = {state: count for state, (count, _) in found.items()}
         began = [found[state][1] for state in (State.QUEUED, State.SENDING, State.DEFERRED)]
-        began += [self._value(self._OLDEST_STRUCK)] if self.queue.keep_failed is None else []
+        if self.queue.keep_failed is None:
+            began.append(self._value(self._OLDEST_REVIVABLE))
         oldest = max((max(now - each, 0) for each in began if each), default=None)
-        relays = relays or json.loads(notes.get("relays", "[]"))
+        relays = self.live_relays or json.loads(notes.get("relays", "[]"))
         if not is_running:
             relays = [relay | {"state": "unknown", "refusing": 0, "slowed": False} for relay in relays]
-        down, refusing = ([each for each in relays if each["state"] == state] for state in ("down", "refusing"))
-        pausers = ["by an operator"] * bool(notes.get("paused")) + [
-            f"by relay {each['name']}" for each in relays if each["state"] == "paused"
-        ]
-        routes, names = self.router.settings.routes.values(), {each["name"] for each in down}
-        is_cut_off = bool(down) and (not routes or any(names >= {each.label for each in route} for route in routes))
-        failed = self._value(self._FAILED_SINCE, time=sql_time(int(now - HOUR)))
-        levels: dict[str, tuple[int, str]] = {
-            "daemon_down": (2 * (not is_running), ""),
-            "stalled": (2 * (is_running and now - lock_file(self.path).stat().st_mtime > STALLED_AFTER), ""),
-            "disk_full": (
-                2 * (not Disk(self.path).has_room() or 0 <= now - notes.get("last disk refusal", 0) < 900),
-                "",
-            ),
-            "relay_down": (bool(down) + is_cut_off, ", ".join(each["name"] for each in down)),
-            "relay_refusing": (
-                max((each["refusing"] for each in refusing), default=0),
-                ", ".join(each["name"] for each in refusing),
-            ),
-            "paused": (bool(pausers), " and ".join(pausers)),
-            "waiting": ((oldest or 0) > WAITING_TOO_LONG, age(oldest or 0)),
-            "failed": (bool(failed), count_of(failed, "recipient")),
-            "expired": (0 <= now - notes.get("last expired", 0) < HOUR, ""),
-            **{state: (bool(counts[state]), count_of(counts[state], "recipient")) for state in ("uncertain", "held")},
-        }
-        troubles = [
-            Trouble(name, int(level), CONDITIONS[name][0].format(detail), CONDITIONS[name][1])
-            for name, (level, detail) in levels.items()
-            if level
-        ]
-        troubles.sort(key=lambda trouble: -trouble.severity)
         redirect_to = json.loads(notes.get("redirect", "[null]"))[0] if is_running else self.queue.redirect_to
-        return Survey(counts, oldest, relays, troubles, bool(notes.get("paused")), is_running, pid, redirect_to)
+        survey = Survey(counts, oldest, relays, [], bool(notes.get("paused")), is_running, pid, redirect_to)
+        troubles = [
+            Trouble(name, severity, CONDITIONS[name][0].format(detail), CONDITIONS[name][1])
+            for name, severity, detail in self._conditions(survey, notes, now)
+        ]
+        return survey._replace(troubles=sorted(troubles, key=lambda trouble: -trouble.severity))
+
+    def _conditions(self, survey: Survey, notes: Mapping[str, Any], now: float) -> Iterator[tuple[str, int, str]]:
+        """Those that hold, each with its severity and the detail for its text."""
+        if not survey.running:
+            yield "daemon_down", 2, ""
+        elif now - lock_file(self.path).stat().st_mtime > STALLED_AFTER:
+            yield "stalled", 2, ""
+        if not Disk(self.path).has_room() or 0 <= now - notes.get("last disk refusal", 0) < 900:
+            yield "disk_full", 2, ""
+        if down := [each["name"] for each in survey.relays if each["state"] == "down"]:
+            routes = self.router.settings.routes.values()
+            is_cut_off = not routes or any(all(each.label in down for each in route) for route in routes)
+            yield "relay_down", 2 if is_cut_off else 1, ", ".join(down)
+        if refusing := {each["name"]: each["refusing"] for each in survey.relays if each["state"] == "refusing"}:
+            yield "relay_refusing", max(refusing.values()), ", ".join(refusing)
+        by_relays = [f"by relay {each['name']}" for each in survey.relays if each["state"] == "paused"]
+        if pausers := ["by an operator", *by_relays] if survey.paused else by_relays:
+            yield "paused", 1, " and ".join(pausers)
+        if survey.oldest and survey.oldest > WAITING_TOO_LONG:
+            yield "waiting", 1, age(survey.oldest)
+        if failed := self._value(self._FAILED_SINCE, time=sql_time(int(now - HOUR))):
+            yield "failed", 1, count_of(failed, "recipient")
+        if 0 <= now - notes.get("last expired", 0) < HOUR:
+            yield "expired", 1, ""
+        for state in ("uncertain", "held"):
+            if survey.counts[state]:
+                yield state, 1, count_of(survey.counts[state], "recipient")
 
     _ERRORS = _sql(Row.select(_raw(Row.error)).where(Row.state == _p("state")).limit(ERROR_SAMPLE))
 
@@ -6900,21 +7022,15 @@ class Views(Store):
         errors = Counter(error for state in State for error in self._values(self._ERRORS, state=state.value) if error)
         return [(decoded(error), count) for error, count in errors.most_common(5)]
 
-    _SENT_BETWEEN = _sql(
-        History.select(fn.count()).where(
-            (History.time >= _p("start")) & (History.time < _p("end")) & (History.outcome == "sent")
-        )
-    )
-    _FAILED_BY_HOUR = _sql(
-        Row.select(fn.substr(Row.last_try_time, 1, 13), fn.count())
-        .where((Row.state == State.FAILED) & (Row.due >= 0) & (Row.last_try_time >= _p("start")))
-        .group_by(SQL("1"))
-    )
+    _IS_BETWEEN = (History.time >= _p("start")) & (History.time < _p("end"))
+    _SENT_BETWEEN = _sql(History.select(fn.count()).where(_IS_BETWEEN & (History.outcome == "sent")))
+    _HOUR = fn.substr(Row.last_try_time, 1, 13)
+    _FAILED_BY_HOUR = _sql(Row.select(_HOUR, fn.count()).where(_HAS_FAILED_SINCE).group_by(_HOUR))
 
     def by_hour(self, hours: int) -> list[tuple[str, int, int]]:
         """The start of each of the last hours, the recipients sent in it, and the failed rows last tried in it."""
         starts = [sql_time(int(time.time() // HOUR - ago) * HOUR) for ago in range(hours - 1, -2, -1)]
-        failed = dict(self._all(self._FAILED_BY_HOUR, start=starts[0]))
+        failed = dict(self._all(self._FAILED_BY_HOUR, time=starts[0]))
         return [
             (start, self._value(self._SENT_BETWEEN, start=start, end=end), failed.get(start[:13], 0))
             for start, end in itertools.pairwise(starts)
@@ -6926,23 +7042,18 @@ class Views(Store):
         return array.array("q", (id for (id,) in self._one_by_one(*query.sql())))
 
     def queued_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
-        query = Row.select(Row.id).where(_condition(selection, _ROW_COLUMNS))
+        query = Row.select(Row.id).where(_condition(selection, _ROW_COLUMNS, Row.state, Row.error, Row.created))
         return self._ids(query.order_by(Row.id.desc()).limit(newest) if newest else query.order_by(Row.id))
 
     def history_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
-        query = History.select(History.id).where(_condition(selection, _HISTORY_COLUMNS))
+        condition = _condition(selection, _HISTORY_COLUMNS, History.outcome, History.reply, History.time)
+        query = History.select(History.id).where(condition)
         return self._ids(query.order_by(History.time.desc(), History.id.desc()).limit(newest))
 
     def _read(self, columns: Mapping[str, Any], ids: Sequence[int]) -> Iterator[dict[str, Any]]:
         selected = [fn.iif(fn.typeof(each) == "text", _text(each), each) for each in columns.values()]
-        query = _sql(
-            columns["id"].model.select(*selected).where(_IS_THIS_ROW if "state" in columns else History.id == _p("id"))
-        )
-        for id in ids:
-            for row in self._all(query, id=id):
-                yield dict(
-                    zip(columns, (decoded(each) if isinstance(each, bytes) else each for each in row), strict=True)
-                )
+        query = _sql(columns["id"].model.select(*selected).where(columns["id"] == _p("id")))
+        return (dict(zip(columns, _as_text(row), strict=True)) for id in ids for row in self._all(query, id=id))
 
     def rows(self, ids: Sequence[int], *, with_text: bool = False) -> Iterator[dict[str, Any]]:
         return self._read({name: each for name, each in _ROW_COLUMNS.items() if with_text or name != "message"}, ids)
@@ -6960,6 +7071,7 @@ class Views(Store):
     _KEPT_MAIL = _sql(
         History.select(Kept.id)
         .join(Kept, on=Kept.id == History.mail_id)
+        .join(StoredMail, on=StoredMail.id == Kept.id)  # Which is gone if its row was deleted in flight.
         .where((History.id == _p("id")) & (History.outcome == "sent") & (Kept.time > _p("since")))
     )
     _CONTENT = _sql(StoredMail.select(StoredMail.head, StoredMail.body).where(StoredMail.id == _p("id")))
@@ -6974,13 +7086,32 @@ class Views(Store):
             rest = (self.piece(found[0], at) or b"" for at in range(PIECE, most, PIECE))
             return b"".join([*self._all(self._CONTENT, id=found[0])[0], *itertools.takewhile(bool, rest)])
 
-    # Changes
+
+_HELD_BY_HAND = SQL("'held by an operator' || coalesce('; before: ' || error, '')")
+# What an operator's commands set, in the states that MOVES allows. The triggers do the rest.
+_CHANGES: dict[str, dict[str, object]] = {
+    "retry": {"retry_count": 0, "last_try_time": None},
+    "hold": {"state": State.HELD, "outage": 0, "error": _HELD_BY_HAND},
+    "release": {
+        "state": fn.iif(Row.flight, State.SENDING, State.QUEUED),
+        **dict.fromkeys(["retry_count", "crashes", "resent", "backoffs"], 0),
+        **dict.fromkeys(["last_try_time", "error", "symptoms"]),
+        "send_after": fn.iif(Row.state == State.SCHEDULED, fn.datetime("now"), Row.send_after),
+        "reset_time": fn.datetime("now"),
+    },
+}
+
+
+class Admin(Views):
+    """It also makes the changes that operators ask for."""
 
     @staticmethod
     def states_for(command: str, selection: Selection) -> list[str]:
         """Uncertain mail may have been delivered, and scheduled mail was meant to wait, so they must be named."""
-        shy = {State.UNCERTAIN, *[State.SCHEDULED] * (command == "release" or selection == Selection())}
-        named = selection.states or [state for state in State if selection.ids or state not in shy]
+        spared = {State.UNCERTAIN}
+        if command == "release" or selection == Selection():
+            spared.add(State.SCHEDULED)
+        named = selection.states or [state for state in State if selection.ids or state not in spared]
         return [state.value for state in MOVES[command] if state in named]
 
     def ids_for(self, command: str, selection: Selection) -> Sequence[int]:
@@ -6989,9 +7120,8 @@ class Views(Store):
 
     def change(self, command: str, ids: Sequence[int], states: Sequence[str]) -> int:
         """Apply a command to those rows that are still in these states, in short transactions. Return their number."""
-        values, changed = _CHANGES[command], 0
-        applies = _among_ids(Row.id) & _unindexed(Row.state).in_(states)
-        statement = _sql((Row.update(**values) if values else Row.delete()).where(applies))
+        query, changed = Row.delete() if command == "delete" else Row.update(**_CHANGES[command]), 0
+        statement = _sql(query.where(_among_ids(Row.id) & _unindexed(Row.state).in_(states)))
         for at in range(0, len(ids), BATCH):
             with self.transaction():
                 began = time.monotonic()
@@ -7008,20 +7138,12 @@ class Views(Store):
     def resend(self, id: int, address: str | None, client: str, *, dry_run: bool = False) -> tuple[int, str]:
         """Queue a copy, which takes the place of a failed row. Return its id and its recipient."""
         row, host = self.find(id), self.router.settings.hostname
-        if (state := row.get("state") or row["outcome"]) not in (State.FAILED, "sent"):
+        if (state := state_of(row)) not in (State.FAILED, "sent"):
             advice = "; `release` sends it" if state in MOVES["release"] else ""
             raise UserError(f"mail {id} is {state}, and resend applies to failed and sent mail{advice}")
         try:
-            if state == State.FAILED and not row["message_id"] and self._value(self._QUEUED_MAIL, id=id) is None:
-                columns = self.columns(id)
-                raw, sender, recipients = columns._replace(to_address=address or columns.to_address).composed()
-            elif content := self.content(id):
-                # A failed row's aliases may have been mended, and a sent one goes where it went.
-                old = row["to_address"] if state == State.FAILED and not row["delivered_to"] else row["delivered_to"]
-                sender, recipients = parse_author(row["from_address"] or "").address, parse_recipients([address or old])
-                raw = _as_copy(content, row["to_address"], address)
-            else:
-                raise UserError(f"the content of mail {id} is gone; queue.keep_sent keeps it for resend")
+            raw, sender, recipients = self._original(row, address)
+            raw = _as_copy(raw, row["to_address"] or "", address)
             mail = prepare(raw, sender, recipients, trace=f"by {host} (mailqueued resend)", host=host, now=time.time())
         except BadMail as error:
             raise UserError(f"mail {id} cannot be sent again: {error}") from None
@@ -7035,29 +7157,52 @@ class Views(Store):
                 self.replace_failed(id, f"resent as {new}")
         return new, ", ".join(recipients)
 
-    # Restoring
+    def _original(self, row: Mapping[str, Any], address: str | None) -> Submitted:
+        if self._values(self._QUEUED_MAIL, id=row["id"]) == [None]:  # An SQL row that never became mail.
+            columns = self.columns(row["id"])
+            return columns._replace(to_address=address or columns.to_address).composed()
+        if not (content := self.content(row["id"])):
+            raise UserError(f"the content of mail {row['id']} is gone; queue.keep_sent keeps it for resend")
+        recipients = parse_recipients([address or row["delivered_to"] or row["to_address"]])
+        return content, parse_author(row["from_address"] or "").address, recipients
+
+
+def _as_copy(message: bytes, recipient: str, corrected: str | None) -> bytes:
+    """Without its Message-ID, as receivers drop what they have seen, or the signatures that this breaks."""
+
+    def replaced(item: NamedAddress) -> str | None:
+        is_it = corrected and item.address.lower() == recipient.lower()
+        return format_address(NamedAddress(item.name, corrected or "")) if is_it else None
+
+    data, fields, start = read_message(message)
+    fields = [field for field in fields if field[0] not in (b"message-id", b"dkim-signature")]
+    return (
+        join_head(edit_fields(fields, (b"to", b"cc"), lambda value: edit_address_list(value, replaced))) + data[start:]
+    )
+
+
+class Restoration(Store):
+    """A file that no daemon serves, on its way to becoming the queue."""
 
     _SEQUENCES = "SELECT name, seq FROM {}.sqlite_sequence"
     _CLASH = """
         SELECT 1 FROM backup.email_queue AS old JOIN backup.email_mail AS mail ON mail.id = old.mail_id
         WHERE mail.message_id != coalesce((SELECT message_id FROM main.email_mail WHERE id = mail.id),
                                           (SELECT message_id FROM main.email_history WHERE id = old.id)) LIMIT 1"""
-    _DOUBT = "restored from a backup, and may have been sent since"
+    _DOUBT = """
+        UPDATE email_queue SET flight = 0, fenced = 0, outage = 0, daemon_writes = abs(daemon_writes) + 1,
+            lane = NULL, due = NULL, report_due = NULL, report_id = NULL,
+            state = iif(state = 'held', state, 'uncertain'),
+            error = iif(state = 'held', error, 'restored from a backup, and may have been sent since'
+                                               || coalesce('; before: ' || error, ''))"""
 
-    def doubt_every_row(self) -> None:
-        """For a copy of a backup. What became of its rows after it was made is not known."""
-        state = fn.iif(Row.state == State.HELD, State.HELD, State.UNCERTAIN)
-        error = fn.iif(
-            Row.state == State.HELD, Row.error, SQL(f"'{self._DOUBT}' || coalesce('; before: ' || error, '')")
-        )
-        cleared = {
-            **dict.fromkeys(["flight", "fenced", "outage"], 0),
-            **dict.fromkeys(["lane", "due", "report_due", "report_id"]),
-        }
+    def doubt_every_row(self) -> int:
+        """For a copy of a backup. What became of its rows after it was made is not known. Return their number."""
+        if (verdict := self._value("PRAGMA quick_check(1)")) != "ok":
+            raise Damaged(f"it is damaged: {verdict}")
         with self.transaction():
-            self._all(
-                _sql(Row.update(state=state, error=error, daemon_writes=fn.abs(Row.daemon_writes) + 1, **cleared))
-            )
+            self._all(self._DOUBT)
+        return int(self._value("SELECT count(*) FROM email_queue"))
 
     def skip_ids(self) -> None:
         """For a backup that stands alone. Nobody knows how many ids were given out after it was made."""
@@ -7073,7 +7218,6 @@ class Views(Store):
     def take_missing(self, backup: Path) -> int:
         """Add the rows of a doubted backup that neither wait nor have finished here, and return their number."""
         self._all("ATTACH :file AS backup", file=str(backup))
-        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
         is_same = self.notes()["origin"] == self._value("SELECT value FROM backup.queue_note WHERE name = 'origin'")
         is_same = is_same and bool(self.notes()["origin"] or not self._all(self._CLASH))  # Format 1 had no origin.
         here, there = (dict(self._all(self._SEQUENCES.format(each))) for each in ("main", "backup"))
@@ -7081,7 +7225,7 @@ class Views(Store):
         row_gap, mail_gap = (0 if is_same else here.get(name, 0) for name in ("email_queue", "email_mail"))
         unknown = f"id + {row_gap} NOT IN (SELECT id FROM main.email_queue UNION ALL SELECT id FROM main.email_history)"
         needed = f"+ {mail_gap} IN (SELECT mail_id FROM main.email_queue EXCEPT SELECT id FROM main.email_mail)"
-        with self.transaction():
+        with self._without_triggers(), self.transaction():
             self._copy_from_backup("email_text", unknown, id=row_gap)
             added = self._copy_from_backup("email_queue", unknown, id=row_gap, mail_id=mail_gap)
             self._copy_from_backup("email_history", unknown, id=row_gap, mail_id=mail_gap)
@@ -7100,30 +7244,10 @@ class Views(Store):
         self._all(f"INSERT INTO {target} SELECT {values} FROM backup.{table} WHERE {condition}")
         return self._sqlite.changes()
 
-    def check_integrity(self) -> None:
-        if (verdict := self._value("PRAGMA quick_check(1)")) != "ok":
-            raise Damaged(f"it is damaged: {verdict}")
 
-
-def _as_copy(message: bytes, recipient: str, corrected: str | None) -> bytes:
-    """Without its Message-ID, as receivers drop what they have seen, or the signatures that this breaks."""
-
-    def replaced(mailbox: Mailbox) -> str | None:
-        is_it = corrected and mailbox.address.lower() == recipient.lower()
-        return format_mailbox(Mailbox(mailbox.name, corrected or "")) if is_it else None
-
-    start = message.find(b"\r\n\r\n") + 2 if b"\r\n\r\n" in message else len(message)
-    fields = [field for field in fields_of(message[:start]) if field[0] not in (b"message-id", b"dkim-signature")]
-    for index, (name, whole) in enumerate(fields):
-        if name in (b"to", b"cc") and (value := edit_mailboxes(value_of(whole), replaced)) != value_of(whole):
-            fields[index] = make_field(whole[: len(name)].decode(), value)
-    return join_head(fields) + message[start:]
-
-
-def _views_of(file: Path, settings: Settings) -> contextlib.closing[Views]:
-    """For a file that no daemon serves."""
+def _opened(file: Path, settings: Settings) -> contextlib.closing[Restoration]:
     elsewhere = dataclasses.replace(settings, queue=dataclasses.replace(settings.queue, path=file))
-    return contextlib.closing(Views(Router(elsewhere), has_lock=True))
+    return contextlib.closing(Restoration(Router(elsewhere), has_lock=True))
 
 
 def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
@@ -7132,34 +7256,34 @@ def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
     if backup.stat().st_size == 0 or backup.resolve() == database:
         raise UserError(f"{backup} is not a backup; `mailqueued backup` makes one")
     database.parent.mkdir(0o700, parents=True, exist_ok=True)
-    is_running = UserError(f"a daemon is serving {database}; stop it, and any socket unit, first")
-    with daemon_lock(database, is_running), contextlib.ExitStack() as stack:
+    if_served = UserError(f"a daemon is serving {database}; stop it, and any socket unit, first")
+    with daemon_lock(database, if_served), contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=database.parent))
         result, merged = Path(shutil.copyfile(backup, Path(folder, backup.name))), Path(folder, "merged", "queue.db")
         with contextlib.suppress(FileNotFoundError):  # A copy of a live database has its newest commits there.
             shutil.copyfile(f"{backup}-wal", f"{result}-wal")
         try:
-            with _views_of(result, settings) as views:
-                views.check_integrity()
-                views.doubt_every_row()
-                added = len(views.queued_ids(Selection()))
+            with _opened(result, settings) as copy:
+                added = copy.doubt_every_row()
         except UserError as error:
             reason = str(error).replace(f"cannot use the database {result}: ", "").partition("; ")[0]
             raise UserError(f"{backup} cannot be restored: {reason}") from None
         try:
             if database.exists() and database.stat().st_size:
                 merged.parent.mkdir()
-                # Until the file is replaced, or mail that `sendmail` or an app writes meanwhile would be left behind.
-                stack.enter_context(_views_of(database, settings)).begin()
-                with _views_of(database, settings) as views:
-                    views.copy_to(merged)
-                with _views_of(merged, settings) as views:
-                    added, result, unreadable = views.take_missing(result), merged, ""
+                # Hold the write lock until the file is replaced, so that no mail written meanwhile is left behind.
+                stack.enter_context(_opened(database, settings)).begin()
+                with _opened(database, settings) as present:
+                    present.copy_to(merged)
+                with _opened(merged, settings) as copy:
+                    added, result, unreadable = copy.take_missing(result), merged, ""
         except (UserError, Vetoed) as error:
+            if isinstance(error.__cause__, apsw.ConstraintError):
+                raise UserError(f"nothing was restored, as the backup's rows break a constraint: {error}") from None
             unreadable = str(error).removesuffix(f"; {_REPAIR_ADVICE}")
         if unreadable:
-            with _views_of(result, settings) as views:
-                views.skip_ids()
+            with _opened(result, settings) as copy:
+                copy.skip_ids()
         return added, _replace_database(database, result), unreadable
 
 
@@ -7174,7 +7298,7 @@ def _replace_database(database: Path, new: Path) -> Path | None:
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{database}{suffix}", f"{kept or f'{database}-replaced-{time.time_ns()}'}{suffix}")
     os.replace(new, database)
-    sync_folder(database.parent)
+    sync(database.parent)
     return kept
 
 
@@ -7194,8 +7318,9 @@ COUNTERS = {  # By event.
 LATENCY_BUCKETS = (
     *(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 7.5, 10, 15, 20, 30, 45),
     *(60 * minutes for minutes in (1, 1.5, 2, 3, 4, 5, 6, 7.5, 10, 15, 20, 30, 45, 60, 120, 240, 360, 720, 1440)),
+    math.inf,
 )
-UNHEALTHY_AFTER = 60
+UNHEALTHY_AFTER = 60  # For /healthz. Unlike STALLED_AFTER, it leaves out waits that a restart would not end.
 NOTICE_INTERVAL, HEARTBEAT_INTERVAL = 5, 60
 HTTP_TIMEOUT = 20
 
@@ -7223,117 +7348,110 @@ def serve_http(app: WsgiApp, listener: socket.socket) -> None:
     threading.Thread(target=server.run, name="http", daemon=True).start()
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: object, **kwargs: object) -> None:
-        """A redirect could lead away from HTTPS."""
-
-
 def call_url(request: urllib.request.Request, ca_file: Path | None = None) -> tuple[int, bytes]:
     """The status, and the start of the body. Raises OSError."""
     context = trusting(None)
     if ca_file:
         context.load_verify_locations(ca_file)
-    proxies = urllib.request.ProxyHandler(
-        {} if is_loopback(urllib.parse.urlsplit(request.full_url).hostname or "") else None
-    )
-    opener = urllib.request.build_opener(proxies, urllib.request.HTTPSHandler(context=context), _NoRedirects)
+    opener = urllib.request.OpenerDirector()  # It follows no redirect, which could lead away from HTTPS.
+    opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.HTTPSHandler(context=context))
+    opener.add_handler(urllib.request.UnknownHandler())
+    if not is_loopback(urllib.parse.urlsplit(request.full_url).hostname or ""):
+        opener.add_handler(urllib.request.ProxyHandler())
     request.add_header("User-Agent", f"mailqueued/{__version__}")
     try:
-        try:
-            response = opener.open(request, timeout=HTTP_TIMEOUT)
-        except urllib.error.HTTPError as refusal:
-            response = refusal
-        with response:
+        with opener.open(request, timeout=HTTP_TIMEOUT) as response:
             return response.status, response.read(2**20)
     except (urllib.error.URLError, http.client.HTTPException, ValueError) as error:
         raise OSError(str(getattr(error, "reason", type(error).__name__))) from None
 
 
+def _labelled(kind: Any, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = kind(f"mailqueued_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return cast(Metric, family)
+
+
 class Metrics:
     def __init__(self, views: Views) -> None:
         self._views, notes = views, views.notes()
-        self.relays: list[dict[str, Any]] = []  # These two are kept current by the daemon.
-        self.last_cycle = time.time()
-        self.notes: dict[str, Any] = {}  # What must outlast a restart.
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = prometheus_client.CollectorRegistry()
-        ours: dict[str, Any] = {"namespace": "mailqueued", "registry": self.registry}
-        self._counters = {event: prometheus_client.Counter(*about, **ours) for event, about in COUNTERS.items()}
-        for event in LASTING_EVENTS:
-            self._counters[event].inc(notes.get(f"count {event}", 0))
-        self._rejected = prometheus_client.Counter("rejected", "Refusals given to clients.", ["reason"], **ours)
-        for reason in Rejection:
-            self._rejected.labels(reason.value).inc(count := notes.get(f"count rejected {reason}", 0))
-            self.notes |= {f"count rejected {reason}": count} if count else {}
-        meaning = "Time from acceptance to the relay's 250, for each recipient."
-        self._latency = prometheus_client.Histogram("delivery_seconds", meaning, buckets=LATENCY_BUCKETS, **ours)
-        versions = {"version": __version__, "python": platform.python_version(), "sqlite": apsw.sqlite_lib_version()}
-        prometheus_client.Info("build", "Always 1.", **ours).info(versions)
-        self.registry.register(cast(Any, self))
+        self.last_cycle = time.time()  # The daemon keeps this current.
+        self.counts = Counter({event: notes.get(f"count {event}", 0) for event in LASTING_EVENTS})
+        # What must outlast a restart, and the store cannot count: a refusal may be for a full disk.
+        self.notes = {name: value for name, value in notes.items() if name.startswith("count rejected ")}
+        self._latencies, self._latency_sum = [0] * len(LATENCY_BUCKETS), 0.0
 
     def publish(self, events: Sequence[Event]) -> None:
         """Count events, and log those that have anything to say."""
         for name, fields, recipients, seconds, _rows in events:
-            if counter := self._counters.get(name):
-                counter.inc(recipients)
+            self.counts[name] += recipients
             if name == "sent":
-                for _ in range(recipients):
-                    self._latency.observe(seconds)
+                self._latencies[bisect.bisect_left(LATENCY_BUCKETS, seconds)] += recipients
+                self._latency_sum += seconds * recipients
             elif name == "rejected":
-                self._rejected.labels(str(reason := fields["reason"])).inc(recipients)
-                self.notes[f"count rejected {reason}"] = self.notes.get(f"count rejected {reason}", 0) + recipients
-                self.notes |= {"last disk refusal": int(time.time())} if reason is Rejection.DISK else {}
-        LOG.add(event for event in events if event.fields)
+                note = f"count rejected {fields['reason']}"
+                self.notes[note] = self.notes.get(note, 0) + recipients
+                if fields["reason"] is Rejection.DISK:
+                    self.notes["last disk refusal"] = int(time.time())
+        LOG.add([event for event in events if event.fields])
 
     def collect(self) -> Iterator[Metric]:
+        for event, (name, meaning) in COUNTERS.items():
+            yield CounterMetricFamily(f"mailqueued_{name}", meaning, self.counts[event])
+        rejected = {reason.value: self.notes.get(f"count rejected {reason}", 0) for reason in Rejection}
+        yield _labelled(CounterMetricFamily, "rejected", "Refusals given to clients.", "reason", rejected)
+        yield CounterMetricFamily("mailqueued_log_dropped", "Log lines that nobody read in time.", LOG.dropped)
+        bounds = [str(float(bound)).replace("inf", "+Inf") for bound in LATENCY_BUCKETS]
+        buckets = list(zip(bounds, itertools.accumulate(self._latencies), strict=True))
+        meaning = "Time from acceptance to the relay's 250, for each recipient."
+        yield HistogramMetricFamily("mailqueued_delivery_seconds", meaning, buckets, self._latency_sum)
+        versions = {"version": __version__, "python": platform.python_version(), "sqlite": apsw.sqlite_lib_version()}
+        yield InfoMetricFamily("mailqueued_build", "Always 1.", versions)
         with self._views.lock:
-            survey = self._views.survey(self.relays)
-        relays, levels = (
-            {each["name"]: each for each in survey.relays},
-            {each.condition: each.severity for each in survey.troubles},
-        )
+            survey = self._views.survey()
+        yield from self._gauges(survey)
+
+    def _gauges(self, survey: Survey) -> Iterator[Metric]:
+        relays = {each["name"]: each for each in survey.relays}
         up = {name: each["state"] not in (Health.DOWN, Health.UNKNOWN) for name, each in relays.items()}
-        paused = {name: survey.is_paused or each["slowed"] for name, each in relays.items()}
+        paused = {name: survey.paused or each["slowed"] for name, each in relays.items()}
         refusing = {name: each["refusing"] for name, each in relays.items()}
-        trouble = {name: levels.get(name, 0) for name in CONDITIONS if name != "daemon_down"}
-        families: list[tuple[str, str, str, Mapping[str, float]]] = [
-            ("queue_messages", "Recipients in the queue.", "state", survey.counts),
-            ("relay_up", "1 if the last attempt to reach the relay worked.", "relay", up),
-            ("relay_paused", "1 during a slow-down or after `pause`.", "relay", paused),
-            ("relay_refusing", "1 while it refuses some mail, and 2 if it has taken none since.", "relay", refusing),
-            ("trouble", "1 if the condition needs a look, and 2 if mail is not flowing.", "condition", trouble),
-        ]
-        for name, meaning, label, values in families:
-            family = GaugeMetricFamily(f"mailqueued_{name}", meaning, labels=[label])
-            for key, value in values.items():
-                family.add_metric([key], value)
-            yield family
+        levels = {name: level for name, level in survey.levels.items() if name != "daemon_down"}
+        gauge = functools.partial(_labelled, GaugeMetricFamily)
+        yield gauge("queue_messages", "Recipients in the queue.", "state", survey.counts)
+        yield gauge("relay_up", "1 if the last attempt to reach the relay worked.", "relay", up)
+        yield gauge("relay_paused", "1 during a slow-down or after `pause`.", "relay", paused)
+        yield gauge(
+            "relay_refusing", "1 while it refuses some mail, and 2 if it has taken none since.", "relay", refusing
+        )
+        yield gauge("trouble", "1 if the condition needs a look, and 2 if mail is not flowing.", "condition", levels)
         for name, meaning, value in (
             ("oldest_waiting_seconds", "Age of the oldest mail that is due and not yet sent.", survey.oldest or 0),
             ("database_bytes", "Size of the database and its WAL.", self._views.file_size()),
             ("last_cycle_timestamp_seconds", "When the cycle last made progress.", self.last_cycle),
         ):
             yield GaugeMetricFamily(f"mailqueued_{name}", meaning, value)
-        yield CounterMetricFamily("mailqueued_log_dropped", "Log lines that nobody read in time.", LOG.dropped)
 
     def app(self, seconds_stalled: Callable[[], float]) -> WsgiApp:
-        scrape: WsgiApp = prometheus_client.make_wsgi_app(self.registry)
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(cast(Any, self))
+        scrape: WsgiApp = prometheus_client.make_wsgi_app(registry)
 
         def answer(request: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
             status, body = "404 Not Found", b"try /metrics or /healthz\n"
             if request["PATH_INFO"] == "/metrics":
                 try:
-                    return scrape(
-                        request | {"REQUEST_METHOD": request["REQUEST_METHOD"].replace("HEAD", "GET")}, start_response
-                    )
+                    request["REQUEST_METHOD"] = request["REQUEST_METHOD"].replace("HEAD", "GET")
+                    return scrape(request, start_response)
                 except Exception as error:
                     log_error("serving metrics", error)
                     status, body = "500 Internal Server Error", b"see the log\n"
+            elif request["PATH_INFO"] == "/healthz" and seconds_stalled() > UNHEALTHY_AFTER:
+                status, body = "503 Service Unavailable", b"the cycle has stalled\n"
             elif request["PATH_INFO"] == "/healthz":
-                is_stalled = seconds_stalled() > UNHEALTHY_AFTER
-                status, body = (
-                    ("503 Service Unavailable", b"the cycle has stalled\n") if is_stalled else ("200 OK", b"ok\n")
-                )
+                status, body = "200 OK", b"ok\n"
             start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
             return [body]
 
@@ -7343,8 +7461,8 @@ class Metrics:
 class Notifier:
     """Tells notify.url when a condition begins and ends, and calls notify.heartbeat_url while there is none."""
 
-    def __init__(self, views: Views, relays: Callable[[], list[dict[str, Any]]]) -> None:
-        self._views, self._relays = views, relays
+    def __init__(self, views: Views) -> None:
+        self._views = views
         self._told: dict[str, int] = json.loads(views.notes().get("told", "{}"))  # The severity of each condition.
         self._unsent: deque[dict[str, Any]] = deque(maxlen=100)
         self._is_well = False
@@ -7359,43 +7477,36 @@ class Notifier:
         """A change counts once two looks in a row have seen it."""
         known, last = dict(self._told), dict(self._told)
         while True:
-            with contextlib.suppress(StoreError, UserError, OSError), self._views.lock:
-                found = {trouble.condition: trouble for trouble in self._views.survey(self._relays()).troubles}
-                notify = self._settings.notify
-                levels = {name: found[name].severity if name in found else 0 for name in CONDITIONS}
-                for name, level in levels.items():
-                    if (notify.url or notify.url_file) and level == last.get(name, 0) and level != known.get(name, 0):
+            try:
+                with self._views.lock:
+                    survey = self._views.survey()
+            except (StoreError, UserError, OSError):
+                self._is_well = False  # So the heartbeat stops.
+            else:
+                notify, found = self._settings.notify, {each.condition: each for each in survey.troubles}
+                for name, level in survey.levels.items() if notify.url or notify.url_file else ():
+                    if level == last.get(name, 0) and level != known.get(name, 0):
                         known[name] = level
                         self._unsent.append(self._notice(name, found.get(name)))
-                last, self._is_well = (
-                    levels,
-                    not found and all(each["state"] != Health.UNKNOWN for each in self._relays()),
-                )
+                last = survey.levels
+                self._is_well = not found and all(each["state"] != Health.UNKNOWN for each in survey.relays)
             time.sleep(NOTICE_INTERVAL)
 
     def _notice(self, condition: str, trouble: Trouble | None) -> dict[str, Any]:
-        host, text = (
-            self._settings.hostname,
-            f"{trouble.text} {trouble.advice}" if trouble else f"Over: {condition.replace('_', ' ')}.",
-        )
+        host = self._settings.hostname
+        text = f"{trouble.text} {trouble.advice}" if trouble else f"Over: {condition.replace('_', ' ')}."
         text = re.sub(r"\S*@\S*", "[address]", f"mailqueued on {host}: {text}")  # A relay may be named after one.
         state, severity = ("begins", trouble.severity) if trouble else ("ends", 0)
         return {"text": text, "condition": condition, "state": state, "severity": severity, "host": host}
 
     def _send(self) -> None:
-        failures = 0
         while True:
-            time.sleep(OUTAGE_BACKOFF.delay(failures) if failures else 0.2)
-            notify = self._settings.notify
+            time.sleep(0.2)
             if self._unsent:
-                notice = self._unsent[0]
-                failures = (
-                    0 if self._call("url", notify.url, notify.url_file, json.dumps(notice).encode()) else failures + 1
-                )
-                if not failures:
-                    with contextlib.suppress(ValueError):
-                        self._unsent.remove(notice)
-                    self._told = self._told | {notice["condition"]: notice["severity"]}
+                notice, failures = self._unsent.popleft(), itertools.count(1)
+                while not self._call("url", json.dumps(notice).encode()):
+                    time.sleep(OUTAGE_BACKOFF.delay(next(failures)))
+                self._told = self._told | {notice["condition"]: notice["severity"]}
 
     @property
     def notes(self) -> dict[str, str]:
@@ -7404,16 +7515,14 @@ class Notifier:
 
     def _beat(self) -> None:
         while True:
-            notify, began = self._settings.notify, time.monotonic()
-            has_beaten = self._is_well and self._call(
-                "heartbeat_url", notify.heartbeat_url, notify.heartbeat_url_file, None
-            )
+            began = time.monotonic()
+            has_beaten = self._is_well and self._call("heartbeat_url", None)
             interval = HEARTBEAT_INTERVAL if has_beaten else NOTICE_INTERVAL if self._is_well else 0.5
             time.sleep(max(began + interval - time.monotonic(), 0))
 
-    @staticmethod
-    def _call(key: str, value: str | None, file: Path | None, body: bytes | None) -> bool:
+    def _call(self, key: str, body: bytes | None) -> bool:
         """True if it worked, or there is nothing to call."""
+        value, file = getattr(self._settings.notify, key), getattr(self._settings.notify, f"{key}_file")
         if not (value or file):
             return True
         try:
@@ -7495,9 +7604,8 @@ def failure_report(rows: Sequence[Entry], head: bytes, router: Router, now: floa
     if not to or rows[0].sender == NULL_SENDER or re.search(rb"(?im)^content-type:\s*multipart/report", head):
         return None
     host, boundary = router.settings.hostname, os.urandom(16).hex()
-    summary = "".join(
-        f"{printable((row.mailbox or row.recipient)[:800])}\n    {printable(row.error[:800])}\n" for row in rows
-    )
+    lines = (line for row in rows for line in (row.mailbox or row.recipient, f"    {row.error}"))
+    summary = "".join(f"{printable(line[:800])}\n" for line in lines)
     statuses = "".join(_delivery_status(row, router.settings) for row in rows)
     text = (
         f"From: Mail queue <{author}>\nTo: {', '.join(to)}\nSubject: Undelivered mail\nAuto-Submitted: auto-replied\n"
@@ -7521,16 +7629,6 @@ _SIGNED_FIELDS = re.compile(
 ).fullmatch
 
 
-def optional_library(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        advice = f"install mailqueued with its `{extra}` extra, as in: pip install '.[{extra}]'"
-        raise UserError(
-            f"the settings for {extra} need the {module.partition('.')[0]} package; {advice}", os.EX_CONFIG
-        ) from None
-
-
 def _relaxed_field(whole: bytes) -> bytes:
     name, _, value = whole.partition(b":")
     return name.rstrip().lower() + b":" + re.sub(rb"[ \t]+", b" ", value.replace(CRLF, b"")).strip(b" ") + CRLF
@@ -7549,89 +7647,92 @@ async def _body_hash(pieces: Iterator[bytes]) -> bytes:
             checksum.update(CRLF * line_ends + text)
             line_ends, has_text = 0, True
         line_ends += (len(lines) - len(text)) // 2
-    checksum.update(CRLF * has_text)
+    checksum.update(CRLF if has_text else b"")
     return checksum.digest()
 
 
-class Dkim:
-    def __init__(self, settings: Sequence[DkimSettings]) -> None:
-        self._settings = settings
-        self._keys: dict[Path, tuple[object, Any]] = {}
-        self._formats, self._hashes, self._padding, self._rsa = (
-            optional_library(f"cryptography.hazmat.primitives.{name}", "dkim")
-            for name in ("serialization", "hashes", "asymmetric.padding", "asymmetric.rsa")
-        )
-
-    def key(self, file: Path) -> Any:
-        stamp = file_stamp(file)
-        if not stamp or self._keys.get(file, (None,))[0] != stamp:
-            try:
-                key = self._formats.load_pem_private_key(file.read_bytes(), None)
-            except OSError as error:
-                raise UserError(f"cannot read the DKIM key {file}: {describe(error)}") from None
-            except (ValueError, TypeError):
-                key = None
-            if not isinstance(key, self._rsa.RSAPrivateKey):
-                raise UserError(f"the DKIM key {file} is not an RSA private key in PEM form, without a password")
-            self._keys[file] = stamp, key
-        return self._keys[file][1]
-
-    async def sign(self, head: bytes, body: Callable[[], Iterator[bytes]]) -> bytes:
-        fields, domain = fields_of(head), ""
-        with contextlib.suppress(BadMail):
-            domain = domain_of(parse_author(first_value(fields, b"from")).address)[1:]
-        try:
-            keys = {each.selector: self.key(each.key_file) for each in self._settings if each.domain == domain}
-        except UserError as error:
-            raise Abandoned(Outcome(Verdict.SLOW_DOWN, str(error))) from None
-        if not keys:
-            return b""
-        signed = [field for field in reversed(fields) if _SIGNED_FIELDS(field[0])]  # Verifiers read from the bottom.
-        names = ": ".join([*(name.decode() for name, _ in signed), "from"])  # Once more, so that none can be added.
-        body_hash, signatures = base64.b64encode(await _body_hash(body())).decode(), b""
-        for selector, key in keys.items():
-            tags = f"v=1; a=rsa-sha256; c=relaxed/relaxed; d={domain}; s={selector}; t={int(time.time())}; h={names};"
-            unsigned = make_field("DKIM-Signature", f"{tags} bh={body_hash}; b=")[1].removesuffix(CRLF)
-            text = b"".join(_relaxed_field(whole) for _, whole in [*signed, (b"", unsigned)]).removesuffix(CRLF)
-            signature = base64.encodebytes(key.sign(text, self._padding.PKCS1v15(), self._hashes.SHA256()))
-            signatures += unsigned + signature.strip().replace(b"\n", b"\r\n ") + CRLF
-        return signatures
-
-    def make_key(self, file: Path, owner_like: Path) -> None:
-        key, formats = self._rsa.generate_private_key(65537, 2048), self._formats
-        text = key.private_bytes(formats.Encoding.PEM, formats.PrivateFormat.PKCS8, formats.NoEncryption())
-        if not file.parent.exists():
-            file.parent.mkdir()
-            file.parent.chmod(0o755)  # Whatever the umask, the service must get through it.
-        write_private(file, text, owner_like)
-
-    def dns_record(self, settings: DkimSettings) -> str:
-        public = self.key(settings.key_file).public_key()
-        der = public.public_bytes(self._formats.Encoding.DER, self._formats.PublicFormat.SubjectPublicKeyInfo)
-        strings = re.findall(".{1,255}", f"v=DKIM1; k=rsa; p={base64.b64encode(der).decode()}")  # RFC 1035 3.3
-        return f"{settings.selector}._domainkey.{settings.domain}. IN TXT " + " ".join(map(json.dumps, strings))
+def require_cryptography() -> None:
+    """The functions below import it themselves, so that a daemon that does not sign never loads it."""
+    if not importlib.util.find_spec("cryptography"):
+        advice = "install mailqueued with its `dkim` extra, as in: pip install '.[dkim]'"
+        raise UserError(f"the settings for dkim need the cryptography package; {advice}", os.EX_CONFIG)
 
 
-def write_private(file: Path, data: bytes, owner_like: Path) -> None:
-    """Whole or not at all, and for the service alone, even if root writes it."""
-    descriptor, name = tempfile.mkstemp(dir=file.parent, prefix=f".{file.name}-")
+def read_dkim_key(file: Path) -> Any:
+    return _read_dkim_key(file, file_stamp(file))
+
+
+@functools.lru_cache(maxsize=256)
+def _read_dkim_key(file: Path, stamp: object) -> Any:
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric import rsa
+
     try:
-        with open(descriptor, "wb", buffering=0) as new:
-            give_away(descriptor, owner_like)
-            new.write(data)
-            os.fsync(descriptor)
-        os.replace(name, file)
-        sync_folder(file.parent)
-    finally:
-        Path(name).unlink(missing_ok=True)
+        key = serialization.load_pem_private_key(file.read_bytes(), None)
+    except OSError as error:
+        raise UserError(f"cannot read the DKIM key {file}: {describe(error)}") from None
+    except (ValueError, TypeError):
+        key = None
+    if not isinstance(key, rsa.RSAPrivateKey):
+        raise UserError(f"the DKIM key {file} is not an RSA private key in PEM form, without a password")
+    return key
+
+
+async def dkim_signatures(tables: Sequence[DkimSettings], head: bytes, body: Callable[[], Iterator[bytes]]) -> bytes:
+    from cryptography.hazmat.primitives import hashes
+    from cryptography.hazmat.primitives.asymmetric import padding
+
+    fields, domain = fields_of(head), ""
+    with contextlib.suppress(BadMail):
+        domain = domain_of(parse_author(first_value(fields, b"from")).address)[1:]
+    try:
+        keys = {each.selector: read_dkim_key(each.key_file) for each in tables if each.domain == domain}
+    except UserError as error:
+        raise Abandoned(Outcome(Verdict.SLOW_DOWN, str(error))) from None
+    if not keys:
+        return b""
+    signed = [field for field in reversed(fields) if _SIGNED_FIELDS(field[0])]  # Verifiers read from the bottom.
+    names = ": ".join([*(name.decode() for name, _ in signed), "from"])  # From twice, so that no second can be added.
+    body_hash, signatures = base64.b64encode(await _body_hash(body())).decode(), b""
+    for selector, key in keys.items():
+        tags = f"v=1; a=rsa-sha256; c=relaxed/relaxed; d={domain}; s={selector}; t={int(time.time())}; h={names};"
+        unsigned = make_field("DKIM-Signature", f"{tags} bh={body_hash}; b=")[1].removesuffix(CRLF)
+        text = b"".join(_relaxed_field(whole) for _, whole in [*signed, (b"", unsigned)]).removesuffix(CRLF)
+        signature = base64.encodebytes(key.sign(text, padding.PKCS1v15(), hashes.SHA256()))
+        signatures += unsigned + signature.strip().replace(b"\n", b"\r\n ") + CRLF
+    return signatures
+
+
+def signer_for(settings: Settings) -> Signer | None:
+    return functools.partial(dkim_signatures, settings.dkim) if settings.dkim else None
+
+
+def make_dkim_key(file: Path, owner_like: Path) -> None:
+    from cryptography.hazmat.primitives.asymmetric import rsa
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    if not file.parent.exists():
+        file.parent.mkdir()
+        file.parent.chmod(0o755)  # Whatever the umask, the service must get through it.
+    key = rsa.generate_private_key(65537, 2048)
+    with replacing(file, owner_like) as new:
+        new.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+
+
+def dns_record(settings: DkimSettings) -> str:
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    der = read_dkim_key(settings.key_file).public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    strings = re.findall(".{1,255}", f"v=DKIM1; k=rsa; p={base64.b64encode(der).decode()}")  # RFC 1035 3.3
+    return f"{settings.selector}._domainkey.{settings.domain}. IN TXT " + " ".join(map(json.dumps, strings))
 
 
 # ======================================================================================================================
 # OAUTH: access tokens for XOAUTH2, the refresh token that providers rotate, and the sign-in that gets the first.
 # ======================================================================================================================
 
-
-_UNSTORED_TOKENS: dict[Path, dict[str, str]] = defaultdict(dict)  # By file, so that they outlast a reload.
+# Refresh tokens that could not be stored, by their file and by the token on disk. They must outlast a reload.
+_UNSTORED_TOKENS: dict[Path, dict[str, str]] = defaultdict(dict)
 
 
 class Tokens:
@@ -7645,9 +7746,8 @@ class Tokens:
         self._relay, self._oauth, self._must_store = relay, cast(OAuthSettings, relay.oauth), must_store
         self._owner_like = database.parent
         self.folder = self._oauth.token_dir or Path(f"{database.parent}-private")
-        self._file = (
-            self.folder / f"{_digest(self._oauth.token_url, self._oauth.client_id, relay.username or '').hex()}.json"
-        )
+        account = _digest(self._oauth.token_url, self._oauth.client_id, relay.username or "")
+        self._file = self.folder / f"{account.hex()}.json"
         self._token, self._renew_at = "", 0.0
         self._fetch: asyncio.Task[str] | None = None
         self._used: tuple[str, str] | None = None  # The client secret and refresh token, as last read or rotated.
@@ -7660,24 +7760,27 @@ class Tokens:
 
     def _check_folder(self) -> None:
         found, like = self.folder.lstat(), (self._owner_like if self._owner_like.exists() else Path("/")).stat()
-        is_shared_volume = (
-            found.st_uid == 0 and found.st_gid in (os.getegid(), like.st_gid) and like.st_uid == 0
-        )  # Kubernetes
+        # Kubernetes makes a volume that belongs to root, and that the service's group may write.
+        is_shared_volume = found.st_uid == like.st_uid == 0 and found.st_gid in (os.getegid(), like.st_gid)
         if found.st_uid not in (os.geteuid(), like.st_uid) or found.st_mode & (0o002 if is_shared_volume else 0o022):
             raise PermissionError("it must be a folder that only the service's user can write")
 
-    def _secrets(self) -> tuple[str, str]:
+    def _on_disk(self) -> str:
+        """The configured refresh token, or the stored one that has replaced it."""
         configured, stored = self._configured(), {}
         with contextlib.suppress(OSError, ValueError):
             self._check_folder()
             with open(os.open(self._file, os.O_RDONLY | os.O_NOFOLLOW)) as file:
                 stored = json.load(file)
+        return str(stored.get(_digest(configured).hex(), configured))
+
+    def _secrets(self) -> tuple[str, str]:
         client_secret = relay_secret(Step.TOKEN, self._oauth.client_secret, self._oauth.client_secret_file)
-        return client_secret, (stored | self._unstored).get(_digest(configured).hex(), configured)
+        return client_secret, self._unstored.get(token := self._on_disk(), token)
 
     @contextlib.contextmanager
     def _locked(self, *, must: bool) -> Iterator[None]:
-        """Or `check` and the daemon could each use the same refresh token."""
+        """Lock the folder, so that `check` and the daemon do not both use a refresh token that works once."""
         with contextlib.ExitStack() as stack:
             try:
                 is_new = not os.path.lexists(self.folder)
@@ -7690,7 +7793,7 @@ class Tokens:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             except OSError as error:
                 if must:
-                    raise outage(Step.TOKEN, self._cannot_store(error)) from None
+                    raise no_service(Step.TOKEN, self._cannot_store(error)) from None
             yield
 
     def _cannot_store(self, error: OSError) -> str:
@@ -7699,14 +7802,15 @@ class Tokens:
 
     def _store(self, refresh_token: str) -> None:
         self._unstored.clear()
-        self._unstored[_digest(self._configured()).hex()] = refresh_token
+        self._unstored[self._on_disk()] = refresh_token
         try:
             self._check_folder()
-            write_private(self._file, json.dumps(self._unstored).encode(), self.folder)
+            with replacing(self._file, self.folder) as new:
+                new.write(json.dumps({_digest(self._configured()).hex(): refresh_token}).encode())
             self._unstored.clear()
         except OSError as error:
             if self._must_store:
-                raise outage(Step.TOKEN, self._cannot_store(error)) from None
+                raise no_service(Step.TOKEN, self._cannot_store(error)) from None
             log("error", doing="storing a refresh token", error=self._cannot_store(error))
 
     def secrets_changed(self) -> bool:
@@ -7733,7 +7837,7 @@ class Tokens:
     def _fetch_token(self) -> str:
         began, self._used = time.monotonic(), self._secrets()
         if not self._used[1] and self._oauth.auth_url:
-            raise outage(Step.TOKEN, "there is no refresh token yet; run `mailqueued authorize`")
+            raise no_service(Step.TOKEN, "there is no refresh token yet; run `mailqueued authorize`")
         with self._locked(must=self._must_store) if self._used[1] else contextlib.nullcontext():
             client_secret, refresh_token = self._used = self._secrets()
             grant = "refresh_token" if refresh_token else "client_credentials"
@@ -7749,28 +7853,24 @@ class Tokens:
     def _ask(self, **grant: str) -> dict[str, Any]:
         """The token endpoint's answer, which has an access token."""
         secrets = [*self._secrets(), self._token, grant.get("code", "")]
-        form = {
-            name: value
-            for name, value in (grant | {"client_id": self._oauth.client_id, "client_secret": secrets[0]}).items()
-            if value
-        }
+        grant |= {"client_id": self._oauth.client_id, "client_secret": secrets[0]}
+        form = {name: value for name, value in grant.items() if value}
         try:
             request = urllib.request.Request(self._oauth.token_url, urllib.parse.urlencode(form).encode())
             status, body = call_url(request, self._relay.ca_file)
         except OSError as error:
-            raise outage(Step.TOKEN, f"cannot reach the token endpoint: {redact(describe(error), secrets)}") from None
+            raise no_service(
+                Step.TOKEN, f"cannot reach the token endpoint: {redact(describe(error), secrets)}"
+            ) from None
         answer = {}
         with contextlib.suppress(ValueError, RecursionError, TypeError):
             answer = {**json.loads(body)}
-        if (
-            status != 200
-            or not isinstance(token := answer.get("access_token"), str)
-            or not re.fullmatch(r"[!-~]+", token)
-        ):
+        token = answer.get("access_token")
+        if status != 200 or not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token):
             reason = ": ".join(str(answer[key]) for key in ("error", "error_description") if key in answer)
             reason = " ".join(redact(reason, secrets).split())[:500] or "no access token"
-            advice = "; run `mailqueued authorize` again" * bool(self._oauth.auth_url and "invalid_grant" in reason)
-            raise outage(Step.TOKEN, f"the token endpoint answered HTTP {status}: {reason}{advice}")
+            advice = "; run `mailqueued authorize` again" if self._oauth.auth_url and "invalid_grant" in reason else ""
+            raise no_service(Step.TOKEN, f"the token endpoint answered HTTP {status}: {reason}{advice}")
         return answer
 
     def authorize(self, port: int) -> None:
@@ -7789,24 +7889,20 @@ class Tokens:
                 "code_challenge": base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest()).rstrip(b"="),
                 "code_challenge_method": "S256",
                 "login_hint": self._relay.username,
-                **{"access_type": "offline", "prompt": "consent"},  # Without these, Google may give no refresh token.
+                "access_type": "offline",  # Without these two, Google may give no refresh token.
+                "prompt": "consent",
             }
             base = self._oauth.auth_url or ""
             url = base + ("&" if "?" in base else "?") + urllib.parse.urlencode(query)
             print(f"Open this address in a browser, and sign in as {self._relay.username}:\n\n{url}\n")
-            print(
-                "If the browser is on another machine, its last page will not load. Paste that page's address here.",
-                flush=True,
-            )
+            print("If the browser is on another machine, its last page will not load. Paste that page's address here.")
             reply = _await_redirect(listener, state)
-        if "code" not in reply:
-            raise UserError(
-                f"the provider refused: {reply.get('error', 'no code')} {reply.get('error_description', '')}"
-            )
+        if not (code := reply.get("code")):
+            reason = f"{reply.get('error', 'no code')} {reply.get('error_description', '')}"
+            raise UserError(f"the provider refused: {reason}")
         with self._locked(must=True):
-            answer = self._ask(
-                grant_type="authorization_code", code=reply["code"], redirect_uri=redirect, code_verifier=verifier
-            )
+            grant = {"code": code, "redirect_uri": redirect, "code_verifier": verifier}
+            answer = self._ask(grant_type="authorization_code", **grant)
             if not answer.get("refresh_token"):
                 raise UserError("the provider gave no refresh token; Microsoft needs offline_access in `scope`")
             self._store(str(answer["refresh_token"]))
@@ -7822,13 +7918,11 @@ def _await_redirect(listener: socket.socket, state: str) -> dict[str, str]:
     def page(request: dict[str, Any], start_response: Callable[..., Any]) -> Iterator[bytes]:
         is_ours = parameters(address := f"?{request['QUERY_STRING']}").get("state") == state
         start_response("200 OK" if is_ours else "400 Bad Request", [("Content-Type", "text/plain")])
-        yield (
-            b"You can close this page, and go back to the terminal.\n"
-            if is_ours
-            else b"This is not the awaited answer.\n"
-        )
         if is_ours:
+            yield b"You can close this page, and go back to the terminal.\n"
             addresses.put(address)
+        else:
+            yield b"This is not the awaited answer.\n"
 
     def read_pasted() -> None:
         with open(0, "rb", buffering=0, closefd=False) as pasted:
@@ -7839,10 +7933,7 @@ def _await_redirect(listener: socket.socket, state: str) -> dict[str, str]:
     threading.Thread(target=read_pasted, daemon=True).start()
     while (found := parameters(address := addresses.get())).get("state") != state:
         if address.strip():
-            print(
-                "That address is not the answer to this sign-in: its `state` differs. Paste the whole address.",
-                flush=True,
-            )
+            print("That address is not the answer to this sign-in: its `state` differs. Paste the whole address.")
     return found
 
 
@@ -7853,12 +7944,11 @@ def _await_redirect(listener: socket.socket, state: str) -> dict[str, str]:
 PAGE_ROWS = 50
 SHOWN_TEXT = 100_000  # Bytes of a message that are read for its page.
 
-# For each action: its button, and what is at stake.
-ACTIONS = {
-    "retry": ("Retry", "This mail will be tried again now."),
-    "hold": ("Hold", "This mail will not be sent until it is released."),
-    "release": ("Release", "This mail will be sent now."),
-    "delete": ("Delete", "Deleted mail is never sent, nobody is told, and it cannot be brought back."),
+STAKES = {  # By action.
+    "retry": "This mail will be tried again now.",
+    "hold": "This mail will not be sent until it is released.",
+    "release": "This mail will be sent now.",
+    "delete": "Deleted mail is never sent, nobody is told, and it cannot be brought back.",
 }
 _STYLE = """
 :root{color-scheme:light dark;--bg:#fff;--fg:#1b1f24;--dim:#59636e;--line:#d5dae0;--card:#f5f7f9;--link:#0b5cc4;
@@ -7896,7 +7986,7 @@ _TEMPLATES = {
 <input name="q" type="search" value="{{q}}" placeholder="Address, subject or Message-ID" aria-label="Search for">
 <select name="state" aria-label="State"><option value="">any state</option>
 % for each in states:
-<option{{!" selected" * (each == state)}}>{{each}}</option>
+<option{{!" selected" if each == state else ""}}>{{each}}</option>
 % end
 </select><button>Search</button></form></header><main>{{!body}}</main></html>""",
     "front": """<section class="card s{{survey.severity}}"><h1>{{title}}</h1>
@@ -7911,8 +8001,8 @@ _TEMPLATES = {
 % if survey.redirect_to:
 <p class="s1"><b>Mail is redirected to {{survey.redirect_to}}.</b></p>
 % end
-</section><form method="post" action="{{'resume' if survey.is_paused else 'pause'}}">{{!token}}
-<button>{{"Resume sending" if survey.is_paused else "Pause sending"}}</button></form>
+</section><form method="post" action="{{'resume' if survey.paused else 'pause'}}">{{!token_field}}
+<button>{{"Resume sending" if survey.paused else "Pause sending"}}</button></form>
 <h2>In the queue</h2><nav class="counts">
 % for each, count in survey.counts.items():
 <a href="search?state={{each}}"><b class="{{each if count else 'none'}}">{{f"{count:,}"}}</b> {{each}}</a>
@@ -7933,7 +8023,7 @@ _TEMPLATES = {
 <b class="failed">{{f"{sum(h[2] for h in hours):,}"}} failed</b> <small>(busiest hour: {{f"{most:,}"}})</small></p>
 <svg viewBox="0 0 240 100" preserveAspectRatio="none" role="img" aria-label="Sent and failed mail by hour">
 % for n, (start, sent, failed) in enumerate(hours):
-% low, high = (max(96 * each / (most or 1), 2) * bool(each) for each in (failed, sent))
+% low, high = (max(96 * each / most, 2) if each else 0 for each in (failed, sent))
 <g><title>{{start[:16]}} UTC: {{sent}} sent, {{failed}} failed</title>
 <rect class="failed" x="{{n * 10 + 1}}" y="{{100 - low}}" width="8" height="{{low}}"/>
 <rect class="sent" x="{{n * 10 + 1}}" y="{{100 - low - high}}" width="8" height="{{high}}"/></g>
@@ -7943,19 +8033,18 @@ _TEMPLATES = {
 % end""",
     "search": """<h1>{{title}}</h1>
 % if actions:
-<form class="row" method="post" action="ask">{{!token}}<input type="hidden" name="q" value="{{q}}">
+<form class="row" method="post" action="ask">{{!token_field}}<input type="hidden" name="q" value="{{q}}">
 <input type="hidden" name="state" value="{{state}}">
 <span class="dim">For the matches that are still in the queue:</span>
 % for action in actions:
-<button name="action" value="{{action}}">{{labels[action][0]}}…</button>
+<button name="action" value="{{action}}">{{action.capitalize()}}…</button>
 % end
 </form>
 % end
 % if rows:
 <table><thead><tr><th>State<th>To<th>Subject<th>Time</thead>
 % for row in rows:
-% now = row.get("state") or row["outcome"]
-<tr><td><b class="{{now}}">{{now}}</b><td>{{clip(row["to_address"], 80)}}
+<tr><td><b class="{{state_of(row)}}">{{state_of(row)}}</b><td>{{clip(row["to_address"], 80)}}
 <td><a href="mail/{{row['id']}}">{{clip(row["subject"] or "(no subject)", 120)}}</a>
 % if row.get("error"):
 <br><small>{{clip(row["error"], 160)}}</small>
@@ -7971,24 +8060,24 @@ _TEMPLATES = {
 <a href="{{link}}">{{label}}</a>
 % end
 </nav>""",
-    "mail": """<h1>{{title}}</h1><section class="card {{now}}"><p><b>{{now}}</b>: {{meaning}}</p>
+    "mail": """<h1>{{title}}</h1><section class="card {{state_of(row)}}"><p><b>{{state_of(row)}}</b>: {{meaning}}</p>
 % if row.get("error") or row.get("reply"):
 <p>{{clip(row.get("error") or row["reply"], 2000)}}</p>
 % end
 </section><div class="row">
 % for action in actions:
-<form method="post" action="../ask">{{!token}}<input type="hidden" name="id" value="{{row['id']}}">
-<button name="action" value="{{action}}">{{labels[action][0]}}</button></form>
+<form method="post" action="../ask">{{!token_field}}<input type="hidden" name="id" value="{{row['id']}}">
+<button name="action" value="{{action}}">{{action.capitalize()}}</button></form>
 % end
-% if now == "failed" or (now == "sent" and header):
-<form method="post" action="../resend">{{!token}}<input type="hidden" name="id" value="{{row['id']}}">
+% if state_of(row) == "failed" or (state_of(row) == "sent" and header):
+<form method="post" action="../resend">{{!token_field}}<input type="hidden" name="id" value="{{row['id']}}">
 <input name="address" placeholder="Corrected address, if any" aria-label="Corrected address">
 <button>Resend</button></form>
 % end
 </div><dl>
 % for name, label in facts.items():
 % if row.get(name) is not None and (name != "delivered_to" or row[name] != row["to_address"]):
-<dt>{{label}}<dd>{{clip(str(row[name]), 1000)}}{{" UTC" * (name in ("created", "last_try_time", "next_try", "time"))}}
+<dt>{{label}}<dd>{{clip(str(row[name]), 1000)}}{{" UTC" if name in times else ""}}
 % end
 % end
 </dl>
@@ -8004,12 +8093,12 @@ _TEMPLATES = {
 % if more > 0:
 <p class="dim">and {{f"{more:,}"}} more</p>
 % end
-<form class="row" method="post" action="apply">{{!token}}<button>{{title.rstrip("?")}}</button>
+<form class="row" method="post" action="apply">{{!token_field}}<button>{{title.rstrip("?")}}</button>
 <a href="{{back}}">Cancel</a></form>""",
     "message": """<section class="card"><h1>{{title}}</h1><p>{{text}}</p></section>
 <p><a href="{{root}}{{back}}">{{"Back" if back else "To the front page"}}</a></p>""",
 }
-_ADVICE = {  # For those with no shell: what to do here, and the state whose mail to show.
+_PAGE_ADVICE = {  # For those with no shell: what to do here, and the state whose mail to show.
     "relay_down": ("Its last error is below. Mail waits, and leaves once it is back.", ""),
     "paused": ("Mail is still accepted, and waits.", ""),
     "waiting": ("Its last reply says why.", "deferred"),
@@ -8035,6 +8124,7 @@ _FACTS = {
     **{"priority": "Priority", "created": "Accepted", "attempts": "Attempts", "last_try_time": "Last try"},
     **{"next_try": "Next try", "time": "Finished", "relay": "Relay"},
 }
+_TIME_FACTS = ("created", "last_try_time", "next_try", "time")
 
 
 def clip(text: str | None, most: int) -> str:
@@ -8046,10 +8136,8 @@ def readable_text(message: bytes, depth: int = 0) -> str:
     fields, start = split_head(message)
     kind, delimiter, encoding = content_of(fields)
     if delimiter and depth < 5:
-        lines = [
-            *itertools.islice(delimiter_lines(message, delimiter, start, len(message)), 20),
-            (len(message), 0, True),
-        ]
+        lines = list(itertools.islice(delimiter_lines(message, delimiter, start, len(message)), 20))
+        lines.append((len(message), 0, True))
         parts = (message[begin:end] for (_, begin, is_last), (end, _, _) in itertools.pairwise(lines) if not is_last)
         return "\n".join(readable_text(part, depth + 1) for part in parts)
     if not kind.startswith("text/"):
@@ -8059,31 +8147,33 @@ def readable_text(message: bytes, depth: int = 0) -> str:
 
 
 class WebPage:
-    def __init__(self, views: Views, relays: Callable[[], list[dict[str, Any]]]) -> None:
-        self._views, self._relays, self._bottle = views, relays, optional_library("bottle", "web")
-        self._request, self._response = self._bottle.request, self._bottle.response
-        self._templates = {name: self._bottle.SimpleTemplate(text) for name, text in _TEMPLATES.items()}
+    def __init__(self, admin: Admin) -> None:
+        import bottle  # type: ignore[import-untyped]
+
+        self._admin, self._request, self._response = admin, bottle.request, bottle.response
+        self._templates = {name: bottle.SimpleTemplate(text) for name, text in _TEMPLATES.items()}
         self._failed_logins = FailedLogins()
         # Each form has a token that no other site can know. Once used, it only leads to what it led to before.
         self._forms: dict[str, Callable[[], str] | str | None] = {}
-        style_hash = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
-        self._policy = f"default-src 'none'; style-src 'sha256-{style_hash}'; form-action 'self'; "
-        self._policy += "base-uri 'none'; frame-ancestors 'none'"
-        self.app = self._bottle.Bottle()
+        style = f"style-src 'sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}'"
+        policy = f"default-src 'none'; {style}; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        self._headers = {
+            "Content-Security-Policy": policy,
+            "Cache-Control": "no-store",
+            "Referrer-Policy": "no-referrer",
+            "X-Content-Type-Options": "nosniff",
+            "X-Frame-Options": "DENY",
+        }
+        self.app = bottle.Bottle()
         self.app.route("<path:path>", "ANY", self._serve)
 
     def _serve(self, path: str) -> str:
-        headers = {
-            "Content-Security-Policy": self._policy,
-            "Cache-Control": "no-store",
-            "Referrer-Policy": "no-referrer",
-        }
-        self._response.headers.update(headers | {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"})
-        with self._views.lock:
+        self._response.headers.update(self._headers)
+        with self._admin.lock:
+            if refusal := self._refuse_stranger():
+                return refusal
             try:
-                return self._refuse_stranger() or (
-                    self._post(path) if self._request.method == "POST" else self._get(path)
-                )
+                return self._post(path) if self._request.method == "POST" else self._get(path)
             except (UserError, ValueError) as error:
                 back = f"mail/{id}" if (id := self._field("id")).isdigit() else ""
                 return self._message(400, "That cannot be done", str(error), back)
@@ -8094,12 +8184,15 @@ class WebPage:
                 return self._message(500, "Something went wrong", "The daemon's log says what.")
 
     def _refuse_stranger(self) -> str:
-        web, client = self._views.router.settings.web, self._request.environ.get("REMOTE_ADDR")
+        web, client = self._admin.router.settings.web, self._request.environ.get("REMOTE_ADDR")
         if login := self._request.auth:
-            is_right = self._failed_logins.check(
-                client, read_secret(web.password, web.password_file), login[1].encode()
-            )
-            if is_right:
+            try:
+                password = read_secret(web.password, web.password_file)
+            except (OSError, ValueError) as error:
+                log("error", doing="reading web.password_file", error=type(error).__name__)
+                self._response.status = 500
+                return "The password cannot be checked. The daemon's log says why."
+            if is_right := self._failed_logins.check(client, password, login[1].encode()):
                 return ""
             if is_right is None:
                 self._response.status = 429
@@ -8114,21 +8207,11 @@ class WebPage:
         self._forms[token := os.urandom(16).hex()] = then
         for old in [*list(self._forms)[:-1000], *[each for each, form in self._forms.items() if callable(form)][:-10]]:
             self._forms.pop(old, None)
-        values = {
-            "root": "../" * self._request.path.count("/", 1) or "./",  # Relative, so that a proxy's sub-path works.
-            "token": f'<input type="hidden" name="token" value="{token}">',
-            **{
-                "title": title,
-                "clip": clip,
-                "labels": ACTIONS,
-                "advice": _ADVICE,
-                "states": (*State, *OUTCOMES),
-                "q": "",
-                "state": "",
-            },
-            **values,
-        }
-        return str(self._templates["frame"].render(values, style=_STYLE, body=self._templates[template].render(values)))
+        values = {"title": title, "clip": clip, "state_of": state_of, "q": "", "state": ""} | values
+        values["root"] = "../" * self._request.path.count("/", 1) or "./"  # Relative, for a proxy's sub-path.
+        values["token_field"] = f'<input type="hidden" name="token" value="{token}">'
+        body = self._templates[template].render(values)
+        return str(self._templates["frame"].render(values, style=_STYLE, states=(*State, *OUTCOMES), body=body))
 
     def _message(self, status: int, title: str, text: str, back: str = "") -> str:
         self._response.status = status
@@ -8139,7 +8222,7 @@ class WebPage:
 
     def _selection(self) -> Selection:
         if id := self._field("id"):
-            return Selection(ids=[as_count(id, 2**63 - 1)])
+            return Selection(ids=[as_id(id)])
         state = self._field("state")
         return Selection(states=[one_of(*State, *OUTCOMES)(state)] if state else (), anywhere=self._field("q") or None)
 
@@ -8147,126 +8230,105 @@ class WebPage:
 
     def _get(self, path: str) -> str:
         if path == "/":
-            survey, hours = self._views.survey(self._relays()), self._views.by_hour(24)
+            survey, hours = self._admin.survey(), self._admin.by_hour(24)
             title = ("Mail is flowing", "Mail needs a look", "Mail is not flowing")[survey.severity]
-            title = "Sending is paused" if survey.is_paused else title
-            return self._render(
-                "front", title, survey=survey, hours=hours, most=max(sent + failed for _, sent, failed in hours)
-            )
+            title = "Sending is paused" if survey.paused else title
+            most = max(sent + failed for _, sent, failed in hours)
+            return self._render("front", title, survey=survey, advice=_PAGE_ADVICE, hours=hours, most=most)
         if path == "/search":
             return self._search(self._selection(), as_count(self._field("page") or 1, 10**5))
         if match := re.fullmatch(r"/mail/(\d{1,18})", path):
             with contextlib.suppress(UserError):
-                return self._mail(self._views.find(int(match[1])))
+                return self._mail(self._admin.find(int(match[1])))
         return self._message(404, "Not found", "There is no such page or mail.")
 
     def _search(self, selection: Selection, page: int) -> str:
         """The queue, newest first, and then the history."""
-        views, start, end = self._views, (page - 1) * PAGE_ROWS, page * PAGE_ROWS
+        views, start, end = self._admin, (page - 1) * PAGE_ROWS, page * PAGE_ROWS
         waiting = [] if set(selection.states) & set(OUTCOMES) else views.queued_ids(selection, newest=end + 1)
         is_full = len(waiting) > end or set(selection.states) & set(State)
         finished = [] if is_full else views.history_ids(selection, newest=end + 1 - len(waiting))
-        rows = [
-            *views.rows(waiting[start:end]),
-            *views.history(finished[max(start - len(waiting), 0) : end - len(waiting)]),
-        ]
-        asked = {"q": self._field("q"), "state": self._field("state")}
-        pages = [("Newer", page - 1)] * (page > 1) + [("Older", page + 1)] * (len(waiting) + len(finished) > end)
-        links = [(label, "search?" + urllib.parse.urlencode(asked | {"page": number})) for label, number in pages]
-        actions = [action for action in ACTIONS if waiting and views.states_for(action, selection)]
-        title = f"{asked['state'] or 'all'} mail".capitalize()
-        title += f" with “{printable(asked['q'])}”" * bool(asked["q"])
-        return self._render(
-            "search", title, rows=rows, pages=links, actions=actions, q=asked["q"], state=asked["state"]
-        )
+        rows = list(views.rows(waiting[start:end]))
+        rows += views.history(finished[max(start - len(waiting), 0) : end - len(waiting)])
+        links = [("Newer", self._search_link(page=page - 1))] if page > 1 else []
+        if len(waiting) + len(finished) > end:
+            links.append(("Older", self._search_link(page=page + 1)))
+        actions = [action for action in STAKES if waiting and views.states_for(action, selection)]
+        text, state = self._field("q"), self._field("state")
+        title = f"{state or 'all'} mail".capitalize() + (f" with “{printable(text)}”" if text else "")
+        return self._render("search", title, rows=rows, pages=links, actions=actions, q=text, state=state)
+
+    def _search_link(self, **more: int) -> str:
+        return "search?" + urllib.parse.urlencode({"q": self._field("q"), "state": self._field("state"), **more})
 
     def _mail(self, row: dict[str, Any]) -> str:
-        now, header, text = row.get("state") or row["outcome"], "", row.get("message") or ""
+        def shown(text: str) -> str:
+            return "\n".join(map(printable, text[:SHOWN_TEXT].expandtabs().splitlines()))
+
+        header, text = "", row.get("message") or ""
         with contextlib.suppress(BadMail, Damaged):
-            if content := self._views.content(row["id"], SHOWN_TEXT):
+            if content := self._admin.content(row["id"], SHOWN_TEXT):
                 header = decoded(content.partition(CRLF * 2)[0])
                 text = readable_text(content[: content.rfind(b"\n", 0, len(header) + SHOWN_TEXT) + 1])
-        header, text = (
-            "\n".join(map(printable, each[:SHOWN_TEXT].expandtabs().splitlines())) for each in (header, text)
-        )
-        actions = [action for action in ACTIONS if now in MOVES[action]]
-        shown = {"row": row, "now": now, "meaning": _MEANINGS[now], "facts": _FACTS, "header": header, "text": text}
-        return self._render("mail", clip(row["subject"] or "(no subject)", 200), actions=actions, **shown)
+        title = clip(row["subject"] or "(no subject)", 200)
+        actions = [action for action in STAKES if state_of(row) in MOVES[action]]
+        words: dict[str, Any] = {"meaning": _MEANINGS[state_of(row)], "facts": _FACTS, "times": _TIME_FACTS}
+        return self._render("mail", title, row=row, actions=actions, header=shown(header), text=shown(text), **words)
 
     # Changing
 
     def _post(self, path: str) -> str:
-        token = self._request.forms.get("token", "")
-        if token not in self._forms or self._request.get_header("Sec-Fetch-Site", "none") not in (
-            "same-origin",
-            "none",
-        ):
+        token, site = self._request.forms.get("token", ""), self._request.get_header("Sec-Fetch-Site", "none")
+        if token not in self._forms or site not in ("same-origin", "none"):
             return self._message(403, "Nothing was changed", "That form is out of date, or came from another site.")
-        match self._forms[token]:
-            case str(result):  # It has been used.
-                pass
-            case confirmed if confirmed and path == "/apply":
-                result = self._forms[token] = confirmed()
-            case _:
-                if path == "/ask" and (question := self._ask()):
-                    return question
-                result = self._forms[token] = self._act(path)
+        if isinstance(form := self._forms[token], str):  # It has been used.
+            return self._go_to(form)
+        if path == "/apply" and form:
+            return self._go_to(form())
+        if path == "/ask":
+            return self._ask(one_of(*STAKES)(self._field("action")), self._selection())
+        if path in ("/pause", "/resume"):
+            self._admin.set_paused(path == "/pause")
+            self._log(path[1:])
+            return self._go_to("./")
+        if path != "/resend":
+            raise ValueError("there is no such action")
+        id, address = as_id(self._field("id")), self._field("address")
+        new, _ = self._admin.resend(id, as_address(address) if address else None, "web")
+        self._log("resend", id=id, copy=new)
+        return self._go_to(f"mail/{new}")
+
+    def _go_to(self, place: str) -> str:
+        """The form's work is done. If it is posted again, it only leads here."""
+        self._forms[self._request.forms.get("token")] = place
         self._response.status = 303
-        self._response.set_header("Location", result)
+        self._response.set_header("Location", place)
         return ""
 
-    def _ask(self) -> str:
-        """The question, if the action needs one. It is then done to the rows that were counted, and to no others."""
-        action, selection = one_of(*ACTIONS)(self._field("action")), self._selection()
-        ids, states = self._views.ids_for(action, selection), self._views.states_for(action, selection)
-        back = (
-            f"mail/{selection.ids[0]}"
-            if selection.ids
-            else "search?" + urllib.parse.urlencode({name: self._field(name) for name in ("q", "state")})
-        )
+    def _ask(self, action: str, selection: Selection) -> str:
+        """Ask first, unless it is a harmless change to one mail. It is done to the rows counted here, and no others."""
+        ids, states = self._admin.ids_for(action, selection), self._admin.states_for(action, selection)
+        back = f"mail/{selection.ids[0]}" if selection.ids else self._search_link()
         if not ids:
-            return self._message(
-                200, "Nothing was changed", f"No such mail is in a state that {action} applies to.", back
-            )
-        states = [row["state"] for row in self._views.rows(ids)] if selection.ids else states
-        label, stakes = ACTIONS[action]
-        if State.UNCERTAIN in states:
+            why = f"No such mail is in a state that {action} applies to."
+            return self._message(200, "Nothing was changed", why, back)
+        present, stakes = [row["state"] for row in self._admin.rows(ids)] if selection.ids else states, STAKES[action]
+        if State.UNCERTAIN in present:
             risk = "If it was, the recipient gets a second copy." if action == "release" else stakes
             stakes = f"This mail may have been delivered already: the relay's log can tell. {risk}"
         elif selection.ids and action != "delete":
-            return ""
-        apply = functools.partial(self._change, action, ids, states, back)
-        title, rows, more = f"{label} {count_of(len(ids), 'mail')}?", self._views.rows(ids[:5]), len(ids) - 5
-        return self._render("ask", title, then=apply, stakes=stakes, back=back, rows=rows, more=more)
+            return self._go_to(self._change(action, ids, [each for each in states if each != State.UNCERTAIN], back))
+        apply = functools.partial(self._change, action, ids, present, back)
+        title, rows = f"{action.capitalize()} {count_of(len(ids), 'mail')}?", self._admin.rows(ids[:5])
+        return self._render("ask", title, then=apply, stakes=stakes, back=back, rows=rows, more=len(ids) - 5)
 
     def _change(self, action: str, ids: Sequence[int], states: Sequence[str], back: str) -> str:
-        self._log(action, rows=self._views.change(action, ids, states), first_id=ids[0])
-        return back if action != "delete" or self._views.queue.keep_history else "./"
-
-    def _act(self, path: str) -> str:
-        """Do what needs no question, and return where to go next."""
-        if path in ("/pause", "/resume"):
-            self._views.set_paused(path == "/pause")
-            self._log(path[1:])
-            return "./"
-        id = as_count(self._field("id"), 2**63 - 1)
-        if path == "/ask":
-            action = self._field("action")
-            return self._change(action, [id], [each for each in MOVES[action] if each != State.UNCERTAIN], f"mail/{id}")
-        if path != "/resend":
-            raise ValueError("there is no such action")
-        new, _ = self._views.resend(id, as_address(self._field("address")) if self._field("address") else None, "web")
-        self._log("resend", id=id, copy=new)
-        return f"mail/{new}"
+        self._log(action, rows=self._admin.change(action, ids, states), first_id=ids[0])
+        return back if action != "delete" or self._admin.queue.keep_history else "./"
 
     def _log(self, action: str, **fields: object) -> None:
-        log(
-            "web",
-            action=action,
-            **fields,
-            user=self._request.auth[0][:100],
-            client=self._request.environ.get("REMOTE_ADDR"),
-        )
+        user, client = self._request.auth[0][:100], self._request.environ.get("REMOTE_ADDR")
+        log("web", action=action, **fields, user=user, client=client)
 
 
 # ======================================================================================================================
@@ -8366,56 +8428,47 @@ def _newest_resent_block(fields: list[Field]) -> list[Field]:
 class Submission:
     """What a call of sendmail comes to. The same call gives the same bytes, so a repeat is known as a duplicate."""
 
-    def __init__(self, raw: bytes, options: SendmailOptions, stamp: Sequence[str], uid: str) -> None:
-        data, self._uid = with_crlf(raw), uid
+    def __init__(self, raw: bytes, options: SendmailOptions, identity: Sequence[str]) -> None:
+        data, (second, utc_offset, token, user) = with_crlf(raw), identity
         if not options.keep_dots and (data.endswith(b"\n.\r\n") or data == b".\r\n"):
             data = data[:-3]
         self._data, self._fields, self._start = read_message(data)
-        self._time, self._date = int(stamp[0]), mail_time(int(stamp[0]), int(stamp[1]))
-        self._token, charset = bytes.fromhex(stamp[2]).hex()[:40], named_charset(data)
+        self._time, self._date = int(second), mail_time(int(second), int(utc_offset))
+        self._token, charset = bytes.fromhex(token).hex()[:40], named_charset(data)
         envelope = _newest_resent_block(self._fields) or self._fields
         listed = [value_of(whole, charset) for name, whole in envelope if name in (b"to", b"cc", b"bcc")]
         self.recipients = parse_recipients([*(listed if options.read_recipients else ()), *options.recipients])
         if not self.recipients:
             raise UserError("no recipients; name them as arguments, or in To, Cc or Bcc with -t", os.EX_USAGE)
-        author, caller = parse_author(options.sender or ""), f"uid{uid}"
+        author, self._caller = parse_author(options.sender or ""), "nobody"
         with contextlib.suppress(BadMail):
-            author = (
-                author if author.address else parse_author(first_value([*envelope, *self._fields], b"from", charset))
-            )
+            if not author.address:
+                author = parse_author(first_value([*envelope, *self._fields], b"from", charset))
         with contextlib.suppress(BadMail):
-            caller = parse_address(stamp[3])
-        self.sender = author.address or caller
-        self._author = Mailbox(options.full_name or author.name, self.sender)
+            self._caller = parse_address(user)
+        self.sender = author.address or self._caller
+        self._author = NamedAddress(options.full_name or author.name, self.sender)
 
-    def mail(self, host: str) -> tuple[bytes, str, list[str]]:
+    def mail(self, host: str) -> Submitted:
         """The message, the sender and the recipients. `host` is the daemon's name."""
         fields = self._fields
         added = missing_fields(fields, self._author, self._date, f"{self._time}.{self._token}@{host}")
         if any(name != b"from" for name, _ in added):
             # With a Date and Message-ID, the duplicate guard covers our own second attempt. This id keeps it from
             # covering a second call that only looks the same.
-            trace = f"by {host} (mailqueued sendmail, uid {self._uid}) id {self._token}; {self._date}"
+            trace = f"by {host} (mailqueued sendmail, user {self._caller}) id {self._token}; {self._date}"
             fields = [make_field("Received", trace), *fields]
-        return (
-            b"".join([join_head([*fields, *added]), memoryview(self._data)[self._start :]]),
-            self.sender,
-            self.recipients,
-        )
+        message = b"".join([join_head([*fields, *added]), memoryview(self._data)[self._start :]])
+        return message, self.sender, self.recipients
 
 
-def take_shortcut(words: list[str], uid: str, host: str) -> Callable[[bytes], tuple[bytes, str, list[str]]]:
+def take_shortcut(words: list[str], host: str) -> Callable[[bytes], Submitted]:
     """The daemon's side of `SendmailCall.hand_over`. It takes only submissions, and opens no file."""
-    stamp, options = words[:4], parse_sendmail_arguments(words[4:])
-    if (
-        options.mode != "m"
-        or options.config
-        or len(stamp) < 4
-        or not 0 < int(stamp[0]) < 2**33
-        or abs(int(stamp[1])) >= DAY
-    ):
+    identity, options = words[:4], parse_sendmail_arguments(words[4:])
+    has_identity = len(identity) == 4 and 0 < int(identity[0]) < 2**33 and abs(int(identity[1])) < DAY
+    if options.mode != "m" or options.config or not has_identity:
         raise UserError("not a plain submission")
-    return lambda raw: Submission(raw, options, stamp, uid).mail(host)
+    return lambda raw: Submission(raw, options, identity).mail(host)
 
 
 def _sendmail_settings(named: str | None) -> Settings | None:
@@ -8431,7 +8484,8 @@ def _sendmail_settings(named: str | None) -> Settings | None:
         if file != SYSTEM_CONFIG:
             raise
         # The daemon may be running well on the config as it was before this mistake.
-        print(f"sendmail: {printable(str(error))}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            os.write(2, f"sendmail: {printable(str(error))}\n".encode())
         return None
 
 
@@ -8464,9 +8518,8 @@ def _submit(connection: socket.socket, submission: Submission) -> None:
     def expect(reply: tuple[int, bytes]) -> None:
         code, text = reply[0], reply[1].decode(errors="replace")
         if code >= 500 or text.startswith("4.5.3"):
-            raise UserError(
-                f"the daemon refused the mail: {code} {text}", os.EX_NOPERM if "5.7." in text else os.EX_DATAERR
-            )
+            status = os.EX_NOPERM if "5.7." in text else os.EX_DATAERR
+            raise UserError(f"the daemon refused the mail: {code} {text}", status)
         if code // 100 != 2:
             raise ConnectionError(f"{code} {text}")
 
@@ -8476,7 +8529,7 @@ def _submit(connection: socket.socket, submission: Submission) -> None:
         message, sender, recipients = submission.mail(clean_host_name(decoded(greeting[1]).partition(" ")[0]))
         connection.settimeout(ACCEPT_PATIENCE + 30)
         expect(client.ehlo())
-        utf8 = " SMTPUTF8" * (not "".join([sender, *recipients]).isascii())
+        utf8 = "" if "".join([sender, *recipients]).isascii() else " SMTPUTF8"
         expect(client.docmd(f"MAIL FROM:<{sender.removeprefix(NULL_SENDER)}> SIZE={len(message)}{utf8}"))
         for recipient in recipients:
             expect(client.docmd(f"RCPT TO:<{recipient}>"))
@@ -8490,8 +8543,7 @@ def _store_directly(settings: Settings, submission: Submission) -> bool:
     if not settings.queue.path:
         return False
     message, sender, recipients = submission.mail(host := settings.hostname)
-    if len(recipients) > settings.ingress.max_recipients:
-        raise BadMail(f"more than ingress.max_recipients ({settings.ingress.max_recipients}) recipients")
+    check_recipient_count(recipients, settings.ingress)
     trace = f"by {host} (mailqueued sendmail, uid {os.getuid()})"
     mail = prepare(message, sender, recipients, trace=trace, host=host, now=time.time())
     try:
@@ -8547,7 +8599,7 @@ def sendmail(options: SendmailOptions) -> int:
         return 0
     try:
         raw = _read_input(call.input, options.keep_dots, settings.queue.max_size if settings else LARGEST_MAX_SIZE)
-        submission = Submission(raw, options, call.stamp, str(os.getuid()))
+        submission = Submission(raw, options, call.identity)
         _keep_trying(
             endpoint,
             lambda connection: _submit(connection, submission),
@@ -8562,7 +8614,7 @@ def sendmail(options: SendmailOptions) -> int:
 # DAEMON: take the lock and the sockets, put the parts together, give them new settings, and stop them in order.
 # ======================================================================================================================
 
-NEED_A_RESTART = (("queue", "path"), ("ingress", "listen"), ("metrics", "listen"), ("web", "listen"))
+NEED_A_RESTART = ("queue.path", "ingress.listen", "metrics.listen", "web.listen")
 
 
 def bound_to(listener: socket.socket, kind: str = "smtp") -> Endpoint:
@@ -8614,21 +8666,21 @@ def keep_huge_buffers_off_the_heap() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 16 * 2**20)
 
 
-def check_settings(settings: Settings) -> Dkim | None:
-    """What reading the config cannot show. Return the signer, if mail is to be signed."""
+def check_settings(settings: Settings) -> None:
+    """What reading the config cannot show."""
     if not settings.relay:
         hint = f"add a [[relay]] with a host to {SYSTEM_CONFIG} or the file that --config names"
         raise UserError(f"no relay is set; pass --relay HOST:PORT, or {hint}", os.EX_CONFIG)
     server_tls_context(settings.ingress)
     if settings.web.listen:
-        optional_library("bottle", "web")
         try:
             problem = "" if read_secret(settings.web.password, settings.web.password_file) else "it is empty"
         except (OSError, ValueError) as error:
             problem = describe(error)
         if problem:
             raise UserError(f"web.listen needs web.password or web.password_file: {problem}", os.EX_CONFIG)
-    return Dkim(settings.dkim) if settings.dkim else None
+    if settings.dkim:
+        require_cryptography()
 
 
 def account_for(relay: RelaySettings, settings: Settings, *, must_store_tokens: bool = False) -> Account:
@@ -8642,36 +8694,28 @@ class Daemon:
     ) -> None:
         self._file, self._load, self._tasks = file, load, tasks
         self._fingerprint, self.settings = fingerprint(file), load()
-        signer, router = check_settings(self.settings), Router(self.settings)
+        check_settings(self.settings)
+        self._first_settings, router = self.settings, Router(self.settings)
         self._lock, disk = self._take_lock(resources), Disk(self.settings.queue.database)
         if not disk.has_room():
             disk.spend_reserve()  # Even opening the database takes some space.
         store = self._store = resources.enter_context(contextlib.closing(Store(router, has_lock=True, patience=0)))
         reader = self._reader = resources.enter_context(contextlib.closing(Store(router, patience=0.05)))
-        self._views: list[Views] = []
+        self._views: list[Admin] = []
         self._resources = resources
         self.metrics, self._large_mail = Metrics(self._open_views(router)), LargeMail()
         writer = self._writer = Writer(store, disk, self.metrics.publish)
         scheduler = self._scheduler = Scheduler(store, time, self.metrics.publish)
-        self._dispatcher = Dispatcher(scheduler, store, writer, tasks)
-        self._intake = Intake(scheduler, store, reader, writer, disk, self._large_mail)
-        self._cycle = Cycle(
-            scheduler,
-            self._dispatcher,
-            self._intake,
-            store,
-            reader,
-            writer,
-            disk,
-            [reporting(store)],
-            self._exchange_notes,
-        )
-        self._ingress = Ingress(store, writer, disk, self._large_mail, self.metrics.publish, take_shortcut)
+        dispatcher = self._dispatcher = Dispatcher(scheduler, store, writer, tasks)
+        intake = self._intake = Intake(scheduler, store, reader, writer, disk, self._large_mail)
+        chores = [reporting(store)]
+        self._cycle = Cycle(scheduler, dispatcher, intake, store, reader, writer, disk, chores, self._exchange_notes)
+        self._ingress = Ingress(dispatcher.accept, writer, disk, self._large_mail, self.metrics.publish, take_shortcut)
         self._accounts: dict[tuple[RelaySettings, str | None], Account] = {}
         self._notifier: Notifier | None = None
         self._reload_asked, self._reload_answer, self._touched = reader.notes().get("reload"), "", 0.0
         self._is_stopping = False
-        self._configure(self.settings, signer)
+        self._configure(self.settings)
         self.listeners = self._listen(self.settings, resources)
         self.ready = asyncio.Event()
 
@@ -8681,16 +8725,16 @@ class Daemon:
             database.parent.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"cannot use the database {database}: {describe(error)}") from None
-        lock = resources.enter_context(
-            daemon_lock(database, UserError(f"another mailqueued is already serving {database}"))
-        )
+        if_served = UserError(f"another mailqueued is already serving {database}")
+        lock = resources.enter_context(daemon_lock(database, if_served))
         with contextlib.suppress(OSError):  # Not on a full disk.
             os.pwrite(lock, b"%-10d\n" % os.getpid(), 0)
         return lock
 
-    def _open_views(self, router: Router) -> Views:
-        """Its thread may outlive the daemon's tasks, so the lock is taken for good before it is closed."""
-        self._views.append(views := self._resources.enter_context(contextlib.closing(Views(router))))
+    def _open_views(self, router: Router) -> Admin:
+        """A connection for a thread, which may outlive the daemon's tasks. Its lock is never released once closing."""
+        self._views.append(views := self._resources.enter_context(contextlib.closing(Admin(router))))
+        views.live_relays = self._views[0].live_relays
         self._resources.callback(views.lock.acquire, timeout=5)
         return views
 
@@ -8699,7 +8743,8 @@ class Daemon:
         inherited = inherited_sockets()
         listeners = [(each.kind, listen(each, "ingress.listen", inherited)) for each in settings.ingress.listen]
         for kind, endpoint in (("metrics", settings.metrics.listen), ("web", settings.web.listen)):
-            listeners += [(kind, listen(endpoint, f"{kind}.listen", inherited))] if endpoint else []
+            if endpoint:
+                listeners.append((kind, listen(endpoint, f"{kind}.listen", inherited)))
         listeners += [(bound_to(listener).kind, listener) for listener in inherited.values()]
         for _, listener in listeners:
             resources.enter_context(listener)
@@ -8707,8 +8752,8 @@ class Daemon:
 
     # Settings
 
-    def _configure(self, settings: Settings, signer: Dkim | None) -> None:
-        router = Router(settings)
+    def _configure(self, settings: Settings) -> None:
+        router = Router(settings, self._store.router)
         router.refresh()
         self._ingress.configure(settings)
         self._scheduler.configure(router, self._reader)
@@ -8717,33 +8762,37 @@ class Daemon:
             connection.configure(router)
         keys = {relay: (relay.settings, settings.ehlo_name(relay.settings)) for relay in self._scheduler.relays}
         self._accounts = {key: self._accounts.get(key) or account_for(key[0], settings) for key in keys.values()}
-        renderer = Renderer(router, signer.sign if signer else None, self._reader.piece, self._large_mail)
+        renderer = Renderer(router, signer_for(settings), self._reader.piece, self._large_mail)
         self._dispatcher.configure({relay: self._accounts[key] for relay, key in keys.items()}, renderer)
-        self.metrics.relays = [relay.summary() for relay in self._scheduler.relays]
+        self._share_relays()
         if not self._notifier and settings.notify != NotifySettings():
-            self._notifier = Notifier(self._open_views(router), lambda: self.metrics.relays)
+            self._notifier = Notifier(self._open_views(router))
+
+    def _share_relays(self) -> list[dict[str, Any]]:
+        relays = [relay.summary() for relay in self._scheduler.relays]
+        for views in self._views:
+            views.live_relays = relays
+        return relays
 
     def reload(self) -> None:
         """In place, so that no client notices, and what is known of the relays is kept."""
         if self._is_stopping:
             return
-        asked, stale, seen = self._reload_asked, [], fingerprint(self._file)
+        asked, seen, first = self._reload_asked, fingerprint(self._file), self._first_settings
         try:
-            settings = self._load()
-            for table, key in NEED_A_RESTART:
-                if getattr(new := getattr(settings, table), key) != (
-                    running := getattr(getattr(self.settings, table), key)
-                ):
-                    stale.append(f"{table}.{key}")
-                    settings = dataclasses.replace(settings, **{table: dataclasses.replace(new, **{key: running})})
-            self._configure(settings, check_settings(settings))
+            new = self._load()
+            stale = [key for key in NEED_A_RESTART if operator.attrgetter(key)(new) != operator.attrgetter(key)(first)]
+            settings = dataclasses.replace(new, queue=dataclasses.replace(new.queue, path=first.queue.path))
+            check_settings(settings)
+            self._configure(settings)
         except (UserError, ValueError, StoreError) as error:
             log("reload_refused", error=error)
             self._reload_answer = json.dumps([asked, str(error), []])
             return
 
         def taken(_: object) -> None:
-            self._reload_answer, self._fingerprint = json.dumps([asked, "", stale]), "partly" if stale else seen
+            self._reload_answer = json.dumps([asked, "", stale])
+            self._fingerprint = "unlike any file" if stale else seen  # `status` says so while the two differ.
             log("reloaded", **({"needs_restart": ",".join(stale)} if stale else {"config": self._file or ""}))
 
         self._writer.must(self._store.apply_settings).add_done_callback(taken)
@@ -8753,13 +8802,13 @@ class Daemon:
         if notes.get("reload") != self._reload_asked:
             self._reload_asked = notes.get("reload")
             self.reload()
-        self.metrics.relays = [relay.summary() for relay in self._scheduler.relays]
         self.metrics.last_cycle = self._cycle.progressed
         if abs(self._cycle.progressed - self._touched) > STALLED_AFTER / 6:
             self._touched = self._cycle.progressed
             with contextlib.suppress(OSError):
                 os.utime(self._lock)
-        own = {"relays": json.dumps(self.metrics.relays), "config": self._fingerprint, "reloaded": self._reload_answer}
+        relays = json.dumps(self._share_relays())
+        own = {"relays": relays, "config": self._fingerprint, "reloaded": self._reload_answer}
         return own | self.metrics.notes | (self._notifier.notes if self._notifier else {})
 
     # Running
@@ -8814,9 +8863,7 @@ class Daemon:
             if kind == "metrics":
                 serve_http(self.metrics.app(self._seconds_stalled), listener.dup())
             elif kind == "web":
-                serve_http(
-                    WebPage(self._open_views(self._store.router), lambda: self.metrics.relays).app, listener.dup()
-                )
+                serve_http(WebPage(self._open_views(self._store.router)).app, listener.dup())
             else:
                 await self._ingress.serve(listener, tls=kind == "tls")
         log("ready", version=__version__, database=self._store.path, pid=os.getpid())
@@ -8838,7 +8885,7 @@ def run_daemon(
 ) -> int:
     daemon = None
 
-    async def serve() -> None:
+    async def life() -> None:
         nonlocal daemon
         asyncio.get_running_loop().set_exception_handler(_log_loop_error)
         with contextlib.ExitStack() as resources:
@@ -8852,7 +8899,7 @@ def run_daemon(
     keep_huge_buffers_off_the_heap()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is a daemon to reload.
     try:
-        uvloop.run(serve())
+        uvloop.run(life())
     except BaseExceptionGroup as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
@@ -8874,8 +8921,10 @@ def _log_loop_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> No
 
 
 # ======================================================================================================================
-# SETUP COMMANDS: try mailqueued, try a config step by step, and get the keys and tokens that it needs.
+# COMMANDS: arguments in; tables, JSON and an exit status out. Mail reaches a terminal only through `printable`.
 # ======================================================================================================================
+
+# Setting up: try mailqueued, try a config step by step, and get the keys and tokens that it needs.
 
 DEMO_INSERT = (
     "insert into email_queue (from_address, to_address, subject, message)\n"
@@ -8897,7 +8946,7 @@ class DemoReceiver:
 
     async def handle_RCPT(self, _: object, __: object, envelope: aiosmtpd.smtp.Envelope, to: str, ___: object) -> str:
         if refusal := {"nobody": "550 5.1.1 No such user", "later": "452 4.2.2 Mailbox full"}.get(to.partition("@")[0]):
-            print(f"receiver: refused {printable(to)}", flush=True)
+            print(f"receiver: refused {printable(to)}")
             return refusal
         envelope.rcpt_tos.append(to)
         return "250 2.1.5 Ok"
@@ -8908,10 +8957,7 @@ class DemoReceiver:
             server.transport.abort()
             return "421 4.3.0 Nobody hears this"
         subject = readable(first_value(fields_of(envelope.original_content or b""), b"subject"))
-        print(
-            printable(f'receiver: got "{subject}" from {envelope.mail_from} for {", ".join(envelope.rcpt_tos)}'),
-            flush=True,
-        )
+        print(printable(f'receiver: got "{subject}" from {envelope.mail_from} for {", ".join(envelope.rcpt_tos)}'))
         return "250 2.0.0 Ok"
 
 
@@ -8922,35 +8968,30 @@ def _send_samples(smtp: Endpoint) -> None:
 
 
 async def _narrate(daemon: Daemon, receiver: socket.socket, config: Path) -> None:
-    def count(name: str) -> int:
-        return int(daemon.metrics.registry.get_sample_value(f"mailqueued_{name}_total") or 0)
-
     async def insert(statement: str, *outcomes: tuple[str, int]) -> None:
         with contextlib.closing(Database(settings.queue.database)) as database:
             await asyncio.to_thread(database.execute, statement)
-        while any(count(name) < number for name, number in outcomes):
+        while any(daemon.metrics.counts[name] < number for name, number in outcomes):
             await asyncio.sleep(0.05)
 
     factory = functools.partial(aiosmtpd.smtp.SMTP, DemoReceiver(), hostname="demo", enable_SMTPUTF8=True)
     await asyncio.get_running_loop().create_server(factory, sock=receiver)
     await daemon.ready.wait()
     settings, where = daemon.settings, {kind: bound_to(listener) for kind, listener in daemon.listeners}
-    print("\nSending two mails by SMTP and one by SQL. The receiver will refuse one.\n", flush=True)
+    print("\nSending two mails by SMTP and one by SQL. The receiver will refuse one.\n")
     await asyncio.to_thread(_send_samples, where["smtp"])
     await insert(DEMO_INSERT, ("sent", 2), ("failed", 1))
-    counters = "".join(f"  mailqueued_{name}_total {count(name)}\n" for name in ("accepted", "sent", "failed"))
-    print(
-        f"\nThe counters, from http://{where['metrics']}/metrics:\n{counters}\nAdding a mail in each other state.\n",
-        flush=True,
-    )
+    print(f"\nThe counters, from http://{where['metrics']}/metrics:")
+    for name in ("accepted", "sent", "failed"):
+        print(f"  mailqueued_{name}_total {daemon.metrics.counts[name]}")
+    print("\nAdding a mail in each other state.\n")
     await insert(DEMO_SAMPLES, ("deferred", 1), ("uncertain", 1))
     print(
         f"\nThe web page is at http://{where['web']}/ (any user name; the password is {settings.web.password})\n"
         f"Point an app's SMTP at {where['smtp']} (no TLS, any login or none), or try:\n"
         f"  {sys.argv[0]} --config {config} list\n"
         f'  sqlite3 {settings.queue.database} "{DEMO_INSERT}"\n\n'
-        "No mail leaves this machine. Press Ctrl-C to stop.\n",
-        flush=True,
+        "No mail leaves this machine. Press Ctrl-C to stop.\n"
     )
 
 
@@ -8963,11 +9004,13 @@ def _usual_or_free_port(port: int) -> int:
         return bound_to(probe).port
 
 
-def demo() -> int:
-    with (
-        tempfile.TemporaryDirectory(prefix="mailqueued-") as folder,
-        socket.create_server(("127.0.0.1", 0)) as receiver,
-    ):
+def serve(arguments: argparse.Namespace) -> int:
+    return run_daemon(arguments.file, arguments.load)
+
+
+def demo(_: argparse.Namespace) -> int:
+    receiver = socket.create_server(("127.0.0.1", 0))
+    with receiver, tempfile.TemporaryDirectory(prefix="mailqueued-") as folder:
         config = Path(folder, "demo.toml")
         config.write_text(
             '[queue]\npath = "queue.db"\ndefault_from = "demo@example.com"\nkeep_sent = "1h"\n'
@@ -8979,7 +9022,7 @@ def demo() -> int:
         return run_daemon(config, lambda: load_settings(config, {}), lambda daemon: _narrate(daemon, receiver, config))
 
 
-ADVICE = {
+STEP_ADVICE = {
     Step.DNS: "Check the spelling of `host`, and this machine's DNS.",
     Step.CONNECT: "Check `host` and `port`. Hosting companies often block 25, and some 587. Providers may offer 2525.",
     Step.GREETING: 'Check `port`. One that expects TLS at once, as 465 does, needs tls = "implicit".',
@@ -8994,7 +9037,7 @@ ADVICE = {
 
 
 def _show_step(step: object, detail: str, result: str = "ok") -> None:
-    print(f"  {result:<6} {step!s:<11} {printable(detail)}", flush=True)
+    print(f"  {result:<6} {step!s:<11} {printable(detail)}")
 
 
 async def _check_relay(relay: RelaySettings, renderer: Renderer, test: Mail | None) -> bool:
@@ -9009,8 +9052,8 @@ async def _check_relay(relay: RelaySettings, renderer: Renderer, test: Mail | No
             await connection.close()
     except Abandoned as ended:
         _show_step(ended.outcome.step or "send", ended.outcome.text, "FAILED")
-        if ended.outcome.step in ADVICE:
-            print(f"         {ADVICE[ended.outcome.step]}")
+        if ended.outcome.step in STEP_ADVICE:
+            print(f"         {STEP_ADVICE[ended.outcome.step]}")
         return False
     return True
 
@@ -9019,9 +9062,8 @@ async def _send_test(mail: Mail, renderer: Renderer, connection: Connection) -> 
     async def no_fence(accepted: set[str]) -> None:
         """The test mail is not queued, so nothing would send it again."""
 
-    to = mail.recipients[0]
-    facts = (mail.message_id, mail.accepted, mail.size, mail.eight_bit, mail.is_report, mail.head, bytes(mail.body))
-    job = Job({0: Recipient(to, to)}, mail.sender, mail.subject, 0, *facts, inbox=renderer.router.inbox_for(to))
+    job = Job.of(mail, 0, [0])
+    job.inbox = renderer.router.inbox_for(mail.recipients[0])
     await renderer.render(job, connection)
     (outcome,) = (job.outcomes or await connection.send(job, no_fence)).values()
     if outcome.verdict is not Verdict.SENT:
@@ -9047,10 +9089,9 @@ def _check_aliases(router: Router) -> bool:
     problems: list[str] = []
     if file := router.settings.queue.aliases_file:
         found, lines, problems = read_aliases(file)
-        router.aliases = found | router.aliases
-        _show_step(
-            "aliases", f"{len(found)} in {file}" if file.exists() else f"{file} does not exist, and counts as empty"
-        )
+        router.take_file_aliases(found)
+        detail = f"{len(found)} in {file}" if file.exists() else f"{file} does not exist, and counts as empty"
+        _show_step("aliases", detail)
     results = [("FAILED", problem) for problem in problems]
     for name in router.aliases:
         where = f"[aliases] {name}" if name in router.settings.aliases else f"{file} line {lines[name]}"
@@ -9062,11 +9103,11 @@ def _check_aliases(router: Router) -> bool:
     return all(result == "-" for result, _ in results)
 
 
-def _check_keys(signer: Dkim, settings: Settings) -> bool:
+def _check_keys(settings: Settings) -> bool:
     passed = True
     for each in settings.dkim:
         try:
-            signer.key(each.key_file)
+            read_dkim_key(each.key_file)
             _show_step("DKIM", f"{each.domain} is signed with the selector {each.selector}")
         except UserError as error:
             _show_step("DKIM", f"{error}; `mailqueued dkim-key {each.domain}` makes one", "FAILED")
@@ -9074,20 +9115,22 @@ def _check_keys(signer: Dkim, settings: Settings) -> bool:
     return passed
 
 
-def check(file: Path | None, settings: Settings, to: str | None, sender: str | None) -> int:
-    print(f"config {file or '(none: the defaults and the environment)'}")
+def check(arguments: argparse.Namespace) -> int:
+    settings, to, sender = arguments.load(), arguments.send_to, arguments.sender
+    print(f"config {arguments.file or '(none: the defaults and the environment)'}")
     _show_step("settings", f"the database is {settings.queue.database}")
-    signer, router = check_settings(settings), Router(settings)
+    check_settings(settings)
+    router = Router(settings)
     _show_step("hostname", settings.ehlo_name(settings.relay[0]) or "none is known, so EHLO gives this host's address")
     if settings.queue.redirect_to:
-        but = f", except for {', '.join(settings.queue.redirect_except)}" * bool(settings.queue.redirect_except)
+        but = f", except for {', '.join(spared)}" if (spared := settings.queue.redirect_except) else ""
         _show_step("redirect", f"ALL MAIL IS REDIRECTED to {settings.queue.redirect_to}{but}")
     try:
         for user in settings.ingress.user:
             read_secret(user.password, user.password_file)
         for url_file in filter(None, (settings.notify.url_file, settings.notify.heartbeat_url_file)):
             as_secret_url(read_secret(None, url_file))
-        passed = _check_aliases(router) & (not signer or _check_keys(signer, settings))
+        passed = _check_aliases(router) & _check_keys(settings)
         tests = [_test_mail(router, relay, to, sender) if to else None for relay in settings.relay]
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {describe(error)}", os.EX_CONFIG) from None
@@ -9097,7 +9140,7 @@ def check(file: Path | None, settings: Settings, to: str | None, sender: str | N
         raise UserError(str(error), os.EX_USAGE) from None
     if to and not any(tests):
         raise UserError("no relay serves that sender; give --from an address that a relay's `senders` names")
-    renderer = Renderer(router, signer.sign if signer else None, lambda *_: None, LargeMail())
+    renderer = Renderer(router, signer_for(settings), lambda *_: None, LargeMail())
     for relay, test in zip(settings.relay, tests, strict=True):
         passed &= asyncio.run(_check_relay(relay, renderer, test))
         if to and not test:
@@ -9105,39 +9148,36 @@ def check(file: Path | None, settings: Settings, to: str | None, sender: str | N
     return 0 if passed else 1
 
 
-def authorize(settings: Settings, name: str | None, port: int) -> int:
-    able = [relay for relay in settings.relay if relay.oauth and relay.oauth.auth_url]
-    if len(chosen := [relay for relay in able if name in (None, relay.label, relay.host)]) != 1:
-        names = ", ".join(relay.label for relay in able)
-        raise UserError(
-            f"name one of these relays: {names}" if able else "no [relay.oauth] has an auth_url",
-            2 if able else os.EX_CONFIG,
-        )
+def authorize(arguments: argparse.Namespace) -> int:
+    settings = arguments.load()
+    if not (able := [relay for relay in settings.relay if relay.oauth and relay.oauth.auth_url]):
+        raise UserError("no [relay.oauth] has an auth_url", os.EX_CONFIG)
+    if len(chosen := [relay for relay in able if arguments.name in (None, relay.label, relay.host)]) != 1:
+        raise UserError(f"name one of these relays: {', '.join(relay.label for relay in able)}", 2)
     tokens = Tokens(chosen[0], settings.queue.database, must_store=True)
     try:
-        tokens.authorize(port)
+        tokens.authorize(arguments.port)
     except Abandoned as ended:
         raise UserError(ended.outcome.text) from None
     print(f"The refresh token is stored in {tokens.folder}. `mailqueued check` tries it; the daemon needs no restart.")
     return 0
 
 
-def dkim_key(settings: Settings, domain: str) -> int:
+def dkim_key(arguments: argparse.Namespace) -> int:
+    settings, domain = arguments.load(), arguments.domain
     if not (tables := [each for each in settings.dkim if each.domain == domain]):
         example = f'[[dkim]] with domain = "{domain}", selector = "mail" and key_file = "dkim/{domain}.pem"'
         raise UserError(f"the config has no key for {domain}; add {example}", os.EX_CONFIG)
-    signer = Dkim(tables)
+    require_cryptography()
     for each in tables:
         if not os.path.lexists(each.key_file):
-            signer.make_key(each.key_file, settings.queue.database.parent)
+            make_dkim_key(each.key_file, settings.queue.database.parent)
             print(f"Made {each.key_file}. Publish this record, then run `mailqueued reload`:", file=sys.stderr)
-        print(signer.dns_record(each))
+        print(dns_record(each))
     return 0
 
 
-# ======================================================================================================================
-# COMMAND LINE: arguments in; tables, JSON and an exit status out. Mail reaches a terminal only through `printable`.
-# ======================================================================================================================
+# Looking after the queue
 
 CHANGE_COMMANDS = {
     "retry": ("reset deferred and failed mail, and try it now", "reset"),
@@ -9167,51 +9207,69 @@ def _complain(message: str) -> None:
     print(f"mailqueued: {printable(message)}", file=sys.stderr)
 
 
-def status(views: Views, arguments: argparse.Namespace) -> int:
-    survey = views.survey()
-    if arguments.check:
-        verdict = ("OK", "WARNING", "CRITICAL")[survey.severity]
-        print(printable(f"{verdict}: {' '.join(each.text for each in survey.troubles) or 'Mail is flowing.'}"))
-        return survey.severity
-    errors, shown = views.commonest_errors(), ("name", "state", "last_error", "last_error_time")
-    has_changed = survey.is_running and views.notes().get("config") != fingerprint(arguments.file)
-    if arguments.json:
-        summary = {
-            **{
-                "database": str(views.path),
-                "running": survey.is_running,
-                "pid": survey.pid,
-                "paused": survey.is_paused,
-            },
-            "relays": [{key: relay[key] for key in shown} for relay in survey.relays],
-            **{"counts": survey.counts, "oldest_waiting_seconds": int(survey.oldest or 0)},
-            "errors": [{"error": error, "count": count} for error, count in errors],
-            "trouble": [trouble._asdict() for trouble in survey.troubles],
-            **{"redirect_to": survey.redirect_to, "config_changed": has_changed},
-        }
-        print(json.dumps(summary))
+Command = Callable[[argparse.Namespace], int]  # The arguments also have the config's `file`, and a way to `load` it.
+
+
+def with_database(command: Callable[[Admin, argparse.Namespace], int]) -> Command:
+    def run(arguments: argparse.Namespace) -> int:
+        cast(Any, sys.stdout).reconfigure(line_buffering=False)  # There may be a million lines.
+        with contextlib.closing(Admin(Router(arguments.load()))) as admin, contextlib.suppress(BrokenPipeError):
+            return command(admin, arguments)
+        return 0  # Whoever reads the output, such as `head`, has had enough.
+
+    return run
+
+
+def status(arguments: argparse.Namespace) -> int:
+    if not arguments.check:
+        return _full_status(arguments)
+    try:
+        with contextlib.closing(Views(Router(arguments.load()))) as views:
+            survey = views.survey()
+        severity, text = survey.severity, " ".join(each.text for each in survey.troubles) or "Mail is flowing."
+    except (UserError, StoreError, OSError) as error:  # A monitor reads one line, and knows only three answers.
+        severity, text = 2, str(error)
+    print(printable(f"{('OK', 'WARNING', 'CRITICAL')[severity]}: {text}"))
+    return severity
+
+
+@with_database
+def _full_status(views: Views, arguments: argparse.Namespace) -> int:
+    survey, errors = views.survey(), views.commonest_errors()
+    has_changed = survey.running and views.notes().get("config") != fingerprint(arguments.file)
+    if not arguments.json:
+        _print_status(views.path, survey, errors, has_changed)
         return 0
-    lines = [
-        ("database", str(views.path)),
-        ("daemon", f"running, pid {survey.pid}" if survey.is_running else "not running"),
-    ]
-    lines += [("config", "the file differs from what is running; `mailqueued reload` takes it")] * has_changed
-    lines += [("redirect", f"ALL MAIL IS REDIRECTED to {survey.redirect_to}, but for redirect_except")] * bool(
-        survey.redirect_to
-    )
-    lines += [("sending", "paused; `mailqueued resume` restarts it")] * survey.is_paused
-    for name, state, error, when in map(operator.itemgetter(*shown), survey.relays):
-        lines.append(("relay", f"{name} {state}" + f"; last error: {error} (at {when} UTC)" * bool(error)))
-    lines += [(state, str(count)) for state, count in survey.counts.items()]
-    print_table([*lines, ("oldest waiting", "none" if survey.oldest is None else age(survey.oldest))])
-    for title, rows in (
-        ("commonest errors", [(count, clip(error, 300)) for error, count in errors]),
-        ("trouble", [(f"{trouble.text} {trouble.advice}",) for trouble in survey.troubles]),
-    ):
-        if rows:
-            print(f"\n{title}")
-            print_table(rows, indent="  ")
+    shown = ("name", "state", "last_error", "last_error_time")
+    summary = {name: getattr(survey, name) for name in ("running", "pid", "paused", "counts", "redirect_to")} | {
+        "relays": [{key: relay[key] for key in shown} for relay in survey.relays],
+        "oldest_waiting_seconds": int(survey.oldest or 0),
+        "errors": [{"error": error, "count": count} for error, count in errors],
+        "trouble": [trouble._asdict() for trouble in survey.troubles],
+    }
+    print(json.dumps({"database": str(views.path), **summary, "config_changed": has_changed}))
     return 0
+
+
+def _print_status(database: Path, survey: Survey, errors: Sequence[tuple[str, int]], has_changed: bool) -> None:
+    lines = [("database", str(database)), ("daemon", f"running, pid {survey.pid}" if survey.running else "not running")]
+    if has_changed:
+        lines.append(("config", "the file differs from what is running; `mailqueued reload` takes it"))
+    if survey.redirect_to:
+        lines.append(("redirect", f"ALL MAIL IS REDIRECTED to {survey.redirect_to}, but for redirect_except"))
+    if survey.paused:
+        lines.append(("sending", "paused; `mailqueued resume` restarts it"))
+    for relay in survey.relays:
+        last = f"; last error: {relay['last_error']} (at {relay['last_error_time']} UTC)" if relay["last_error"] else ""
+        lines.append(("relay", f"{relay['name']} {relay['state']}{last}"))
+    oldest = "none" if survey.oldest is None else age(survey.oldest)
+    print_table([*lines, *survey.counts.items(), ("oldest waiting", oldest)])
+    if errors:
+        print("\ncommonest errors")
+        print_table([(count, clip(error, 300)) for error, count in errors], indent="  ")
+    if survey.troubles:
+        print("\ntrouble")
+        print_table([[f"{trouble.text} {trouble.advice}"] for trouble in survey.troubles], indent="  ")
 
 
 def _selection(arguments: argparse.Namespace) -> Selection:
@@ -9219,26 +9277,25 @@ def _selection(arguments: argparse.Namespace) -> Selection:
     return Selection(**{name: value for name, value in given.items() if value not in (None, [])})
 
 
-def _recipient(row: Mapping[str, Any]) -> str:
-    is_same = row["delivered_to"] in (None, row["to_address"])
-    return clip(row["to_address"], 40) + ("" if is_same else f" -> {clip(row['delivered_to'], 40)}")
+def _text_cells(row: Mapping[str, Any], remark: str | None) -> tuple[str, ...]:
+    to = clip(row["to_address"], 40)
+    if row["delivered_to"] not in (None, row["to_address"]):
+        to += f" -> {clip(row['delivered_to'], 40)}"
+    return clip(row["from_address"], 40), to, clip(row["subject"], 40), clip(remark, 200)
 
 
 def _print_queue(rows: Iterable[Mapping[str, Any]]) -> None:
     def cells(row: Mapping[str, Any]) -> tuple[object, ...]:
         created, next_try = parse_sql_time(row["created"]), parse_sql_time(row["next_try"])
-        times = (
-            "?" if created is None else age(time.time() - created),
-            row["attempts"],
-            f"in {age(next_try - time.time())}" if next_try else "-",
-        )
-        texts = (clip(row["from_address"], 40), _recipient(row), clip(row["subject"], 40), clip(row["error"], 200))
-        return row["id"], row["state"], *times, *texts
+        waited = "?" if created is None else age(time.time() - created)
+        due = f"in {age(next_try - time.time())}" if next_try else "-"
+        return row["id"], row["state"], waited, row["attempts"], due, *_text_cells(row, row["error"])
 
     titles = ("ID", "STATE", "AGE", "ATTEMPTS", "NEXT TRY", "FROM", "TO", "SUBJECT", "ERROR")
     print_table(itertools.chain([titles], map(cells, rows)))
 
 
+@with_database
 def list_rows(views: Views, arguments: argparse.Namespace) -> int:
     ids = views.queued_ids(selection := _selection(arguments))
     if arguments.json:
@@ -9252,10 +9309,10 @@ def list_rows(views: Views, arguments: argparse.Namespace) -> int:
     return 0
 
 
+@with_database
 def history(views: Views, arguments: argparse.Namespace) -> int:
     def cells(row: Mapping[str, Any]) -> tuple[object, ...]:
-        texts = (clip(row["from_address"], 40), _recipient(row), clip(row["subject"], 40), clip(row["reply"], 200))
-        return row["id"], row["time"], row["outcome"], row["attempts"], *texts
+        return row["id"], row["time"], row["outcome"], row["attempts"], *_text_cells(row, row["reply"])
 
     rows = views.history(ids := views.history_ids(_selection(arguments)))
     if arguments.json:
@@ -9264,13 +9321,14 @@ def history(views: Views, arguments: argparse.Namespace) -> int:
     elif ids:
         titles = ("ID", "TIME (UTC)", "OUTCOME", "ATTEMPTS", "FROM", "TO", "SUBJECT", "REPLY")
         print_table(itertools.chain([titles], map(cells, rows)))
+    elif views.queue.keep_history:
+        print("No finished mail matches.")
     else:
-        print(
-            "No finished mail matches." if views.queue.keep_history else "No history is kept: queue.keep_history is 0."
-        )
+        print("No history is kept: queue.keep_history is 0.")
     return 0
 
 
+@with_database
 def show(views: Views, arguments: argparse.Namespace) -> int:
     row = views.find(arguments.id)
     try:
@@ -9292,24 +9350,27 @@ def show(views: Views, arguments: argparse.Namespace) -> int:
     if not arguments.raw:
         print_table((name, "-" if value is None else value) for name, value in row.items() if name != "message")
         shown = lines.index("") + 40 if "" in lines else len(lines)
-        lines = ["", *lines[:shown], *[f"[{len(lines) - shown} more lines; --raw shows all]"] * (len(lines) > shown)]
+        if len(lines) > shown:
+            lines[shown:] = [f"[{len(lines) - shown} more lines; --raw shows all]"]
+        print()
     print("\n".join(map(printable, lines)))
     return 0
 
 
-def change(views: Views, arguments: argparse.Namespace) -> int:
+@with_database
+def change(admin: Admin, arguments: argparse.Namespace) -> int:
     command, selection = arguments.command, _selection(arguments)
     if arguments.all and selection.ids:
         raise UserError(f"give {command} either ids or --all, not both", 2)
     if not arguments.all and selection == Selection():
         raise UserError(f"say which mail to {command}: ids, a filter such as --state, or --all", 2)
-    named = {row["id"]: row["state"] for row in views.rows(selection.ids)}
-    ids, done = views.ids_for(command, selection), CHANGE_COMMANDS[command][1]
+    named = {row["id"]: row["state"] for row in admin.rows(selection.ids)}
+    ids, done = admin.ids_for(command, selection), CHANGE_COMMANDS[command][1]
     if not arguments.dry_run:
-        print(f"{count_of(views.change(command, ids, views.states_for(command, selection)))} {done}")
+        print(f"{count_of(admin.change(command, ids, admin.states_for(command, selection)))} {done}")
     else:
         if ids:
-            _print_queue(views.rows(ids))
+            _print_queue(admin.rows(ids))
         print(f"{count_of(len(ids))} would be {done}")
     left = [id for id in selection.ids if named.get(id) not in MOVES[command]]
     for id in left:
@@ -9319,18 +9380,21 @@ def change(views: Views, arguments: argparse.Namespace) -> int:
     return 1 if left else 0
 
 
-def resend(views: Views, arguments: argparse.Namespace) -> int:
-    new, to = views.resend(arguments.id, arguments.address, f"uid:{os.getuid()}", dry_run=arguments.dry_run)
+@with_database
+def resend(admin: Admin, arguments: argparse.Namespace) -> int:
+    new, to = admin.resend(arguments.id, arguments.address, f"uid:{os.getuid()}", dry_run=arguments.dry_run)
     print(printable(f"A copy would be queued for {to}" if arguments.dry_run else f"A copy for {to} is queued as {new}"))
     return 0
 
 
-def pause(views: Views, arguments: argparse.Namespace) -> int:
-    views.set_paused(is_paused := arguments.command == "pause")
+@with_database
+def pause(admin: Admin, arguments: argparse.Namespace) -> int:
+    admin.set_paused(is_paused := arguments.command == "pause")
     print("Sending is paused. Mail is still accepted." if is_paused else "Sending has resumed.")
     return 0
 
 
+@with_database
 def backup(views: Views, arguments: argparse.Namespace) -> int:
     file = arguments.backup.resolve()
     if file.is_dir() or re.fullmatch(rf"{re.escape(str(views.path))}(-wal|-shm|-lock)?", str(file)):
@@ -9340,8 +9404,8 @@ def backup(views: Views, arguments: argparse.Namespace) -> int:
     return 0
 
 
-def restore_backup(settings: Settings, file: Path) -> int:
-    added, kept, unreadable = restore(file, settings)
+def restore_backup(arguments: argparse.Namespace) -> int:
+    added, kept, unreadable = restore(arguments.backup, arguments.load())
     if unreadable and kept:
         print(printable(f"Only the backup was used, as the present database cannot be read: {unreadable}"))
     doubt = " Unless held, they are uncertain: see `mailqueued list`." if added else ""
@@ -9351,26 +9415,28 @@ def restore_backup(settings: Settings, file: Path) -> int:
     return 0
 
 
-def reload(views: Views, arguments: argparse.Namespace) -> int:
+@with_database
+def reload(admin: Admin, arguments: argparse.Namespace) -> int:
     """By a note, which works wherever the other commands do."""
     asked, deadline = os.urandom(8).hex(), time.monotonic() + 60
-    if running_daemon(views.path)[0]:
-        with views.transaction():
-            views.set_notes({"reload": asked})
-    while (answer := json.loads(views.notes().get("reloaded") or "[null]"))[0] != asked:
-        if not running_daemon(views.path)[0]:
-            raise UserError(f"no daemon is serving {views.path}; a change of queue.path needs a restart")
+    if running_daemon(admin.path)[0]:
+        with admin.transaction():
+            admin.set_notes({"reload": asked})
+    while (answer := json.loads(admin.notes().get("reloaded") or "[null]"))[0] != asked:
+        if not running_daemon(admin.path)[0]:
+            raise UserError(f"no daemon is serving {admin.path}; a change of queue.path needs a restart")
         if time.monotonic() > deadline:
             raise UserError("the daemon has not answered; see its log", os.EX_TEMPFAIL)
         time.sleep(0.02)
-    if answer[1]:
-        raise UserError(f"the daemon keeps its old config: {answer[1]}", os.EX_CONFIG)
-    print(
-        "The new config is in force"
-        + f", but a change of {' and '.join(answer[2])} needs a restart" * bool(answer[2])
-        + "."
-    )
+    _, refusal, stale = answer
+    if refusal:
+        raise UserError(f"the daemon keeps its old config: {refusal}", os.EX_CONFIG)
+    but = f", but a change of {' and '.join(stale)} needs a restart" if stale else ""
+    print(f"The new config is in force{but}.")
     return 0
+
+
+# Arguments
 
 
 def as_moment(value: object) -> float:
@@ -9381,9 +9447,8 @@ def as_moment(value: object) -> float:
     with contextlib.suppress(ValueError):
         if str(value).strip()[-1:].isalpha():
             return time.time() - as_duration(value)
-    raise ValueError(
-        f"{value!r} is neither a date such as 2030-01-31 or '2030-01-31 09:00' (UTC), nor an age such as 2d"
-    )
+    date = "a date such as 2030-01-31 or '2030-01-31 09:00' (UTC)"
+    raise ValueError(f"{value!r} is neither {date}, nor an age such as 2d")
 
 
 def _argument(parse: Callable[[object], T]) -> Callable[[str], T]:
@@ -9398,10 +9463,9 @@ def _argument(parse: Callable[[object], T]) -> Callable[[str], T]:
 
 def _add_filters(command: argparse.ArgumentParser, states: Sequence[str]) -> None:
     text, moment, whom = _argument(as_text), _argument(as_moment), "an address, an @domain, or part of an address"
-    any_of = _argument(list_of(one_of(*states)))
-    command.add_argument(
-        "--state", type=any_of, action="extend", dest="states", metavar="STATE", help=f"any of {', '.join(states)}"
-    )
+    some = _argument(lambda value: [one_of(*states)(each) for each in str(value).rstrip(", ").split(",")])
+    known = ", ".join(states)
+    command.add_argument("--state", type=some, action="extend", dest="states", metavar="STATE", help=f"any of {known}")
     command.add_argument("--to", type=text, metavar="ADDRESS", dest="recipient", help=whom)
     command.add_argument("--from", type=text, metavar="ADDRESS", dest="sender", help=whom)
     command.add_argument("--subject", type=text, metavar="TEXT", help="part of the subject")
@@ -9412,13 +9476,12 @@ def _add_filters(command: argparse.ArgumentParser, states: Sequence[str]) -> Non
 
 
 def argument_parser() -> argparse.ArgumentParser:
-    """A command's `operate` is given the open database and the arguments. `_run` sees to those that have none."""
     parser = argparse.ArgumentParser(prog="mailqueued", description="An outbound mail queue for small hosts.")
     parser.add_argument("--version", action="version", version=f"mailqueued {__version__}")
     where = f"the settings (default: ${ENV_PREFIX}CONFIG, else {SYSTEM_CONFIG})"
     parser.add_argument("--config", metavar="FILE", help=where)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    row_id, address = _argument(lambda value: as_count(value, 2**63 - 1)), _argument(as_address)
+    row_id, address = _argument(as_id), _argument(as_address)
     flags = {
         "--json": "print JSON, one object a line",
         "--check": "print one line, and exit 0 (well), 1 (needs a look) or 2 (mail is not flowing)",
@@ -9427,18 +9490,18 @@ def argument_parser() -> argparse.ArgumentParser:
         "--dry-run": "show what would change, and change nothing",
     }
 
-    def add(name: str, summary: str, operate: object = None, *takes: str) -> argparse.ArgumentParser:
+    def add(name: str, summary: str, run: Command | None, *takes: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help=where)
-        command.set_defaults(operate=operate)
+        command.set_defaults(run=run)
         for flag in takes:
             command.add_argument(flag, action="store_true", help=flags[flag])
         return command
 
-    command = add("serve", "run the daemon in the foreground")
+    command = add("serve", "run the daemon in the foreground", serve)
     command.add_argument("--relay", type=_argument(as_host_and_port), metavar="HOST:PORT", help="the first relay")
-    add("demo", "run the daemon against a local receiver that prints what arrives")
-    command = add("check", "check the config, then each relay's connection, TLS and login")
+    add("demo", "run the daemon against a local receiver that prints what arrives", demo)
+    command = add("check", "check the config, then each relay's connection, TLS and login", check)
     command.add_argument("--send-to", type=address, metavar="ADDRESS", help="send a test mail through each relay")
     command.add_argument("--from", type=address, metavar="ADDRESS", dest="sender", help="the test mail's sender")
     add("status", "show the daemon, the relays and the queue at a glance", status, "--json", "--check")
@@ -9454,20 +9517,16 @@ def argument_parser() -> argparse.ArgumentParser:
     add("pause", "stop sending, and go on accepting mail", pause)
     add("resume", "start sending again", pause)
     add("reload", "have the daemon take a changed config", reload)
-    add("backup", "copy the database, even while it is in use", backup).add_argument(
-        "backup", type=Path, metavar="FILE"
-    )
-    add("restore", "put a backup back, without sending anything twice").add_argument(
-        "backup", type=Path, metavar="FILE"
-    )
-    command = add("authorize", "sign in to a relay's provider, and store the OAuth refresh token")
+    command = add("backup", "copy the database, even while it is in use", backup)
+    command.add_argument("backup", type=Path, metavar="FILE")
+    command = add("restore", "put a backup back, without sending anything twice", restore_backup)
+    command.add_argument("backup", type=Path, metavar="FILE")
+    command = add("authorize", "sign in to a relay's provider, and store the OAuth refresh token", authorize)
     command.add_argument("name", nargs="?", metavar="RELAY", help="its name, if several have an auth_url")
-    command.add_argument(
-        "--port", type=_argument(lambda value: as_count(value, 65535)), default=0, help="for the answer"
-    )
-    command = add("dkim-key", "make a domain's DKIM key if it is missing, and print its DNS record")
+    command.add_argument("--port", type=_argument(as_port), default=0, help="for the answer")
+    command = add("dkim-key", "make a domain's DKIM key if it is missing, and print its DNS record", dkim_key)
     command.add_argument("domain", type=_argument(as_domain), metavar="DOMAIN")
-    add("sendmail", "queue the mail on standard input, with sendmail's usual flags")
+    add("sendmail", "queue the mail on standard input, with sendmail's usual flags", None)  # `_run` sees to it.
     return parser
 
 
@@ -9485,38 +9544,25 @@ def _run(program: str, words: list[str]) -> int:
             return 0 if options.mode in ("h", "i") else sendmail(options)
         program, words = "mailq", ["--config", options.config] if options.config else []
     arguments = argument_parser().parse_args(["list", *words] if program == "mailq" else words or ["--help"])
-    file = arguments.file = find_config(arguments.config, os.environ)
-    load = functools.partial(load_settings, file, os.environ, getattr(arguments, "relay", None))
-    without_database: dict[str, Callable[[], int]] = {
-        "demo": demo,
-        "serve": lambda: run_daemon(file, load),
-        "check": lambda: check(file, load(), arguments.send_to, arguments.sender),
-        "restore": lambda: restore_backup(load(), arguments.backup),
-        "authorize": lambda: authorize(load(), arguments.name, arguments.port),
-        "dkim-key": lambda: dkim_key(load(), arguments.domain),
-    }
-    if not arguments.operate:
-        return without_database[arguments.command]()
-    try:
-        with contextlib.closing(Views(Router(load()))) as views:
-            return int(arguments.operate(views, arguments))
-    except (UserError, StoreError) as error:
-        if not getattr(arguments, "check", False):
-            raise
-        print(printable(f"CRITICAL: {error}"))  # A monitor reads one line, and knows only three answers.
-        return 2
+    arguments.file = find_config(arguments.config, os.environ)
+    arguments.load = functools.partial(load_settings, arguments.file, os.environ, getattr(arguments, "relay", None))
+    return int(arguments.run(arguments))
 
 
 def main() -> int:
     gc.freeze()  # What exists by now lasts. Looking through it costs the daemon time, and `sendmail` 20 ms at exit.
-    cast(Any, sys.stdout).reconfigure(errors="backslashreplace")
+    for stream in ("stdin", "stdout", "stderr"):  # A caller may have closed them, and our files must not take over.
+        if getattr(sys, stream) is None:
+            setattr(sys, stream, open(os.devnull, "r+"))  # noqa: SIM115
+    cast(Any, sys.stdout).reconfigure(errors="backslashreplace", line_buffering=True)
+    code = 1
     try:
         code = _run(Path(sys.argv[0]).name, sys.argv[1:])
         sys.stdout.flush()
         return code
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains at exit.
-        return 0
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # So that Python's last flush does not complain.
+        return code
     except UserError as error:
         _complain(str(error))
         return error.exit_code

@@ -33,7 +33,7 @@ IO_NAMES = {
 }
 IO_NAMES |= {"apsw", "log", "log_error", "LOG", "Writer", "Disk"}
 CLOCK_NAMES = {"time", "datetime"}
-FEATURE_WORDS = {"views", "metrics", "prometheus", "notifier", "notify", "dkim", "oauth", "web", "bottle", "waitress"}
+FEATURE_WORDS = {"views", "admin", "metrics", "prometheus", "notifier", "notify", "dkim", "oauth", "web", "bottle", "waitress"}
 
 
 def section_of(node):
@@ -99,12 +99,12 @@ def snake_case(name):
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
-def test_only_schema_store_and_views_use_peewee():
+def test_only_schema_store_and_administration_use_peewee():
     peewee = {"peewee", "fn", "SQL", "APSWDatabase", "Row", "_sql"}
-    assert [section for section in ORDER if used_by(section) & peewee] == ["schema", "store", "views"]
+    assert [section for section in ORDER if used_by(section) & peewee] == ["schema", "store", "administration"]
 
 
-@pytest.mark.parametrize("section", ["policy", "relay health", "scheduler"])
+@pytest.mark.parametrize("section", ["policy", "scheduler"])
 def test_decisions_need_no_io_and_read_no_clock_of_their_own(section):
     assert used_by(section) & (IO_NAMES | CLOCK_NAMES) == set()
     nodes = [node for statement in statements(section) for node in ast.walk(statement)]
@@ -120,7 +120,7 @@ def test_the_relay_client_never_sees_the_store():
 # Reaching through. The daemon is not among the parts: it makes them, and hands them out.
 
 PARTS = {"Store", "Views", "Disk", "Writer", "Scheduler", "Dispatcher", "Intake", "Cycle", "Worker", "Renderer"}
-PARTS |= {"LargeMail", "Connection", "Account", "Wire", "Ingress", "Metrics", "Notifier", "WebPage"}
+PARTS |= {"LargeMail", "Connection", "Account", "Wire", "Ingress", "Metrics", "Notifier", "WebPage", "Admin"}
 
 
 def last_name(node):

@@ -111,7 +111,7 @@ def pass_through(raw):
     raw = b"".join(reader.feed(raw[at : at + piece])[0] for at in range(0, len(raw), piece)) + b"\r\n"
     raw = mailqueued.unstuff_bare_lines(raw)
     with contextlib.suppress(mailqueued.BadMail):
-        mailqueued.take_shortcut(["1", "0", "00", "root", "-t", "root"], "0", "test")(raw)
+        mailqueued.take_shortcut(["1", "0", "00", "root", "-t", "root"], "test")(raw)
     mail = mailqueued.prepare(raw, "app@example.com", ["root"], trace="by test", host="test", now=0)
     job = SimpleNamespace(head=mail.head, rows={1: mailqueued.Recipient("root", "ops@example.org")}, inbox=None)
     head = mailqueued.ascii_head(ROUTER.rewrite_head(job, "noreply@example.com"))

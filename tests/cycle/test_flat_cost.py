@@ -184,7 +184,7 @@ def test_a_retry_costs_no_more_for_each_row_if_one_mail_has_many(tmp_path, repor
 
 
 # These run only at a start, with new settings or after a jump of the clock, or read few rows all the same.
-MAY_SCAN = {"_NOTES", "_OFFERS", "_UNPLACE_ALL", "_FROM_THE_FUTURE", "_LATEST_HISTORY"}
+MAY_SCAN = {"_NOTES", "_OFFERS", "_UNPLACE_ALL", "_FROM_THE_FUTURE", "_LATEST_HISTORY", "_NEWEST"}
 
 
 def test_no_other_statement_of_the_store_reads_or_sorts_a_whole_table(tmp_path):

@@ -63,7 +63,7 @@ class Queue(RuleBasedStateMachine):
         self.now = 1_800_000_000
         apsw.connection_hooks.append(self.share_the_clock)
         self.store = mailqueued.Store(router, has_lock=True)
-        self.operator = mailqueued.Views(router)
+        self.operator = mailqueued.Admin(router)
         self.app = apsw.Connection(str(path))
         apsw.connection_hooks.remove(self.share_the_clock)
         for connection in (self.store, self.operator, self.app):
@@ -144,7 +144,7 @@ class Queue(RuleBasedStateMachine):
         assert sum(len(job.rows) for job in jobs) <= limit
         for job in jobs:
             assert job.rows.keys() <= self.sendable() - self.in_flight()
-            self.commit(self.store.mark, list(job.rows))
+            self.commit(self.store.claim, list(job.rows))
             self.flights.append(Flight(job))
             for id in job.rows:
                 self.rows[id].state = "sending"
@@ -217,7 +217,8 @@ class Queue(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([LONGEST_BACKOFF + 1, DELAY + 2, KEEP + 2]))
     def let_time_pass(self, seconds):
         self.now += seconds
-        while ids := self.store.due([State.QUEUED, State.SCHEDULED, State.DEFERRED, State.FAILED], self.now):
+        timed = [State.QUEUED, State.SCHEDULED, State.DEFERRED, State.FAILED]
+        while ids := [id for state in timed for id in self.store.due(state, self.now)]:
             self.commit(self.store.wake, ids, self.now)
         for id, row in list(self.rows.items()):
             row.backs_off = False
@@ -231,7 +232,7 @@ class Queue(RuleBasedStateMachine):
 
     @rule()
     def end_an_outage(self):
-        self.commit(self.store.revive, self.store.struck_by_outage([ANY_SENDER]), self.now)
+        self.commit(self.store.revive, self.store.spent_on_outage([ANY_SENDER]), self.now)
         for row in self.in_state("deferred", "failed").values():
             if row.outage:
                 row.state, row.tries, row.tried_at, row.outage, row.since = "queued", 0, None, False, self.now

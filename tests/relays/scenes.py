@@ -31,12 +31,12 @@ def message(*fields, subject="Hello"):
     ).encode()
 
 
-def insert_many(daemon, recipients, sender=SENDER, subject="Hello", priority=None):
+def insert_many(daemon, recipients, sender=SENDER, subject="Hello", priority=None, age=0):
     """Queue a mail for each recipient, all in one statement."""
     daemon.sql(
-        "insert into email_queue (from_address, to_address, subject, message, priority)"
-        " select ?, value, ?, 'Hello.', ? from json_each(?)",
-        *(sender, subject, priority, json.dumps(recipients)),
+        "insert into email_queue (from_address, to_address, subject, message, priority, created)"
+        " select ?, value, ?, 'Hello.', ?, datetime('now', ?) from json_each(?)",
+        *(sender, subject, priority, f"-{age} seconds", json.dumps(recipients)),
     )
 
 

@@ -28,7 +28,7 @@ def stopped(start, relay, clock):
     """A daemon with 20 mails that the relay refuses, and whose next probe is 15 minutes off."""
     relay.fault("rcpt", UNHEARD_OF, when=to("bad"))
     daemon = start()
-    insert_many(daemon, addresses(20, "bad"))
+    insert_many(daemon, addresses(20, "bad"), age=2 * MINUTE)  # Too old to bring a probe forward.
     refuse_probes(daemon, clock, 11)
     return daemon
 
@@ -51,15 +51,16 @@ def test_new_mail_is_the_probe_within_30_seconds_and_the_rest_is_then_judged_alo
     assert relay.recipients == ["good@example.org"]
 
 
-def test_new_mail_brings_at_most_ten_refused_probes_forward_in_an_hour(stopped, clock):
+@pytest.mark.parametrize(("subject", "most"), [("Flow {}", 10), ("Hello", 7)], ids=["new flows", "the refused flow"])
+def test_new_mail_brings_only_so_many_refused_probes_forward_in_an_hour(stopped, clock, subject, most):
     before = len(probes(stopped))
     for number, recipient in enumerate(addresses(12, "bad-new"), 1):
         clock.advance(30)
-        stopped.send(to=recipient)
-        stopped.wait_for_event("relay_refusing", count=before + min(number, 10))
+        stopped.send(to=recipient, subject=subject.format(number))
+        stopped.wait_for_event("relay_refusing", count=before + min(number, most))
     clock.advance(MINUTE)
     linger()
-    assert len(probes(stopped)) == before + 10
+    assert len(probes(stopped)) == before + most
 
 
 def test_retry_brings_a_probe_at_once(stopped, relay):
