@@ -6,9 +6,12 @@ daemon.wait_for_event("sent", to="b@example.org")
 assert daemon.rows() == []
 """
 
+import ast
 import compileall
 import contextlib
+import importlib
 import json
+import operator
 import os
 import re
 import smtplib
@@ -40,7 +43,15 @@ def clean_environment():
 
 
 def patched(source):
-    """A `program` that runs `source` between importing mailqueued and calling its main()."""
+    """A `program` that runs `source` between importing mailqueued and calling its main().
+
+    It may assign only to names that mailqueued has. A setting for a name that has gone would otherwise do nothing.
+    """
+    for node in ast.walk(ast.parse(textwrap.dedent(source))):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            owner, _, name = ast.unparse(node).partition(".")
+            if owner == "mailqueued":
+                operator.attrgetter(name)(importlib.import_module(owner))
     lines = ["import sys", f"sys.path.insert(0, {str(ROOT)!r})", "import mailqueued", textwrap.dedent(source)]
     return (sys.executable, "-c", "\n".join([*lines, "sys.exit(mailqueued.main())"]))
 

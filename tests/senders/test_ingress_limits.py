@@ -5,7 +5,7 @@ import time
 import pytest
 from harness.daemon import patched
 from senders.dialogue import Upload
-from senders.ways import HEAD, below_received, delivered, failure, program_after, stuffed, submit
+from senders.ways import HEAD, below_received, delivered, failure, stuffed, submit
 
 SMALL = {"queue": {"max_size": "10KB"}}
 
@@ -138,7 +138,7 @@ def test_an_address_may_have_254_bytes(client):
 
 @pytest.fixture
 def impatient(make_daemon, relay):
-    return make_daemon(relay, program=program_after("m.IDLE_TIMEOUT = 2"))
+    return make_daemon(relay, program=patched("mailqueued.IDLE_TIMEOUT = 2"))
 
 
 def test_an_idle_client_gets_421_between_commands_and_within_data(impatient, connect):

@@ -5,10 +5,10 @@ import smtplib
 import socket
 
 import pytest
-from harness.daemon import PROGRAM
+from harness.daemon import PROGRAM, patched
 from harness.ports import HOST
 from senders.dialogue import b64, plain
-from senders.ways import HEAD, delivered, program_after
+from senders.ways import HEAD, delivered
 
 INSIDE, OUTSIDE = "127.0.0.1", "127.0.0.2"
 USERS = [{"name": "app", "password": "sécret word"}]
@@ -161,7 +161,7 @@ def test_reconnecting_gives_no_fresh_guesses_and_other_clients_still_log_in(guar
 
 
 def test_off_loopback_a_password_needs_tls(make_guarded, connect, certificate):
-    daemon = make_guarded(program_after(f"m.is_loopback = lambda host: host == {INSIDE!r}"), user=USERS)
+    daemon = make_guarded(patched(f"mailqueued.is_loopback = lambda host: host == {INSIDE!r}"), user=USERS)
     client = connect(daemon.port, source=OUTSIDE)
     assert not any(line.startswith("AUTH") for line in client.hello())
     assert client.say(LOGIN).startswith("538 5.7.11 ")

@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness.daemon import ROOT, Daemon
+from harness.daemon import ROOT, Daemon, clean_environment, patched
 from harness.programs import need_root
-from senders.ways import HEAD, below_received, delivered, program_after, text_of
+from senders.ways import HEAD, below_received, delivered, text_of
 
 CRON = {"queue": {"default_from": "host@example.com"}, "aliases": {"root": "ops@example.org"}}
 NOBODY = 65534
 # The user changes after the imports, as Python itself may be installed where only root can read it.
-AS_NOBODY = program_after(f"import encodings.utf_8_sig, os; os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})")
+AS_NOBODY = patched(f"import encodings.utf_8_sig, os; os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})")
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,7 @@ def test_with_no_database_sendmail_waits_for_the_daemon(make_daemon, relay):
 
 @pytest.mark.parametrize("argument", ["user@example.org", "-bs"])
 def test_with_no_daemon_and_no_database_sendmail_exits_75(make_daemon, relay, argument):
-    daemon = make_daemon(relay, fixed_ports=True, start=False, program=program_after("m.SENDMAIL_PATIENCE = 0.5"))
+    daemon = make_daemon(relay, fixed_ports=True, start=False, program=patched("mailqueued.SENDMAIL_PATIENCE = 0.5"))
     done = daemon.sendmail(argument, input="Subject: x\n\nHi\n", check=False)
     assert done.returncode == 75
     assert daemon.config["ingress"]["listen"][0] in done.stderr
@@ -247,7 +247,9 @@ def test_with_no_daemon_and_no_database_sendmail_exits_75(make_daemon, relay, ar
 def test_a_caller_with_no_config_uses_the_service_socket(make_daemon, relay, open_folder):
     path, absent = open_folder / "smtp.sock", open_folder / "absent.toml"
     daemon = make_daemon(relay, {"ingress": {"listen": [f"unix:{path}"]}})
-    daemon.program = program_after(f"m.SERVICE_SOCKET = '{path}'; m.SYSTEM_CONFIG = m.Path('{absent}')")
+    daemon.program = patched(
+        f"mailqueued.SERVICE_SOCKET = '{path}'; mailqueued.SYSTEM_CONFIG = mailqueued.Path('{absent}')"
+    )
     daemon.sendmail("-t", input=HEAD + b"\r\nHi\r\n", env={"MAILQUEUED_CONFIG": ""})
     delivered(daemon, relay)
     assert daemon.wait_for_event("accepted")["client"] == f"uid:{os.getuid()}"
@@ -298,3 +300,29 @@ def test_an_ascii_locale_does_not_garble_the_name_or_the_text(route):
     message = route.mail_for(recipient).message
     assert (message["From"].addresses[0].display_name, message["Subject"]) == ("Jörg", "Größe")
     assert text_of(message) == "Grüße\n"
+
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", ">&- 2>&-"])
+@pytest.mark.parametrize("is_running", [True, False], ids=["running", "stopped"])
+def test_a_caller_may_have_closed_its_output(make_daemon, relay, closed, is_running):
+    daemon = make_daemon(relay, CRON)
+    if not is_running:
+        daemon.stop()
+    command = ["sh", "-c", f'exec "$@" {closed}', "sh", *daemon.program, "sendmail", "root"]
+    assert subprocess.run(command, input=b"Subject: x\n\nHi\n", env=daemon.environment(), timeout=60).returncode == 0
+    (mail,) = delivered(daemon if is_running else daemon.start(), relay)
+    assert text_of(mail.message) == "Hi\n"
+
+
+def test_a_warning_that_nobody_reads_does_not_cost_the_mail(make_daemon, relay, tmp_path_factory, cleanup):
+    folder = tmp_path_factory.mktemp("warning")
+    path, config = folder / "smtp.sock", folder / "mailqueued.toml"
+    daemon = make_daemon(relay, CRON | {"ingress": {"listen": [f"unix:{path}"]}})
+    config.write_text("[queue]\nmax_trys = 1\n")
+    program = patched(f"mailqueued.SERVICE_SOCKET = '{path}'; mailqueued.SYSTEM_CONFIG = mailqueued.Path('{config}')")
+    reader, writer = os.pipe()
+    os.close(reader)
+    cleanup.callback(os.close, writer)
+    options = {"input": b"Hi\n", "stderr": writer, "env": clean_environment(), "cwd": daemon.database.parent}
+    assert subprocess.run([*program, "sendmail", "root"], timeout=60, **options).returncode == 0
+    assert len(daemon.events("accepted")) == 1

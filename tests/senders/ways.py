@@ -3,10 +3,9 @@
 import email.header
 import itertools
 import re
-import sys
 from pathlib import Path
 
-from harness.daemon import RECIPIENT, ROOT, SENDER
+from harness.daemon import RECIPIENT, SENDER
 from senders.dialogue import Upload
 
 MB = 1_000_000
@@ -16,12 +15,6 @@ HEAD = (
     b"Date: Mon, 4 Jan 2027 10:00:00 +0000\r\nMessage-ID: <1@example.com>\r\n"
 )
 RECEIVED = re.compile(rb"Received: .*\r\n(?:[ \t].*\r\n)*")
-
-
-def program_after(statements):
-    """The program, after statements that change what no setting can. They know the module as `m`."""
-    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import mailqueued as m; {statements}; sys.exit(m.main())"
-    return (sys.executable, "-c", code)
 
 
 def submit(daemon, way, message, *, sender=SENDER, to=RECIPIENT):
