@@ -64,6 +64,7 @@ class Copy:
     id: int
     mail: int
     sender: str
+    subject: str
     priority: str
     accepted: float
     refusal: Refusal | None  # What every provider says to it. Good mail has none.
@@ -138,8 +139,8 @@ class Simulation:
         recipients = [f"user{number + n}@{domain}" for n in range(len(refusals))]
         head, body = b"X: y\r\n", b"\r\nHi\r\n"
         mail = mailqueued.Mail(sender, recipients, head, body, subject, "", False, self.time(), None, priority)
-        first = self._write(self.store.accept, mail, "test")
-        copies = [Copy(first + n, number, sender, priority, self.now, each) for n, each in enumerate(refusals)]
+        first = self._write(self._accept, mail)
+        copies = [Copy(first + n, number, sender, subject, priority, self.now, each) for n, each in enumerate(refusals)]
         self.copies |= {copy.id: copy for copy in copies}
         return copies
 
@@ -220,15 +221,30 @@ class Simulation:
         moment = self.now + self.rng.uniform(0.01, 0.15) + extra
         heapq.heappush(self._work, (moment, next(self._order), lambda: action(*arguments)))
 
+    def _accept(self, mail):
+        """If no mail waits and a connection is idle, the mail is claimed as it is stored."""
+        lane = None if self.scheduler.may_have_mail else self.store.lane_for(mail)
+        if lane and (relay := self.scheduler.free_relay(lane, len(mail.recipients))):
+            provider = self.providers[relay.settings.label]
+            is_idle = self.now < provider.connected_until and len(relay.jobs) < relay.connections(self.now)
+            if is_idle and (job := self.store.accept_claimed(mail, "test", lane)):
+                self.scheduler.start(relay, job)
+                self._hand_over(relay, provider, job)
+                return min(job.rows)
+        return self.store.accept(mail, "test")
+
+    def _hand_over(self, relay, provider, job):
+        job.rcpt_to = {id: row.mailbox for id, row in job.rows.items()}
+        provider.connected_until = self.now + IDLE_CONNECTION
+        self._soon(self._transact, relay, provider, job)
+
     def _dispatch(self, relay, provider):
         is_connected = self.now < provider.connected_until
         if (idle := relay.connections(self.now) - len(relay.jobs)) and self.scheduler.has_work(self.store, relay):
             if not is_connected:
                 return self._connect(relay, provider)
             for job in self._write(self.scheduler.claim, relay, idle):
-                job.rcpt_to = {id: row.mailbox for id, row in job.rows.items()}
-                provider.connected_until = self.now + IDLE_CONNECTION
-                self._soon(self._transact, relay, provider, job)
+                self._hand_over(relay, provider, job)
         elif self.now >= relay.probe_at and not relay.jobs:
             self._connect(relay, provider)
 

@@ -34,6 +34,7 @@ SENDERS = ["app", "shop", "cron"]
 DOMAINS = ["example.org", "example.net", "mail.example"]
 LONGEST_PAUSE = 15 * MINUTE
 EARLY_PROBES_AN_HOUR = 10
+KEPT_FOR_NEW_FLOWS = 3  # Of those.
 RECOVERY = 2 * HOUR  # Enough for the longest pause, an hourly offer, and a backlog at the slowest rate.
 
 
@@ -72,18 +73,44 @@ def test_bad_mail_does_not_hold_up_new_good_mail(tmp_path, seed):
         for _ in range(5):
             moment = rng.uniform(0, 6 * HOUR)
             plan_bad_mail(sim, rng, moment, rng.choice([1, 3, 4, 6, 9, 30]), kinds)
-            for wait in rng.sample([10, 20, 40, 2 * MINUTE, 20 * MINUTE, 3 * HOUR], 4):
+            for wait in [0, rng.random(), *rng.sample([10, 20, 40, 2 * MINUTE, 20 * MINUTE, 3 * HOUR], 4)]:
                 sim.after(moment + wait, lambda: good.extend(sim.submit(**any_mail(rng))))
         sim.run(10 * HOUR)
 
     def is_beyond_the_cap(copy):
         firsts = {each.mail: each.offers[0].time for each in sim.copies.values() if each.refusal and each.offers}
-        return sum(-HOUR < time - copy.accepted < 30 for time in firsts.values()) >= EARLY_PROBES_AN_HOUR
+        refused = {(each.sender, each.subject) for each in sim.copies.values() if each.refusal and each.id < copy.id}
+        cap = EARLY_PROBES_AN_HOUR - KEPT_FOR_NEW_FLOWS * ((copy.sender, copy.subject) in refused)
+        return sum(-HOUR < time - copy.accepted < 30 for time in firsts.values()) >= cap
 
     assert undelivered(good) == []
     waits = {copy.id: copy.offers[0].time - copy.accepted for copy in good if not is_beyond_the_cap(copy)}
     assert waits
     assert {id: wait for id, wait in waits.items() if wait > 30} == {}
+
+
+def test_good_mail_that_came_just_before_a_stop_gets_an_early_probe(tmp_path, seed):
+    """It is last in a burst, and nothing tells it from the bad mail, so the usual probes would reach it last."""
+    rng = random.Random(seed)
+    with Simulation(tmp_path, rng, [Provider("main", connections=1)]) as sim:
+        refusal = any_refusal(rng)
+        for n in range(EARLY_PROBES_AN_HOUR - 1):
+            sim.submit(subject=f"Order {n}", refusals=[refusal])
+        good = sim.submit(subject="Order 9")
+        sim.run(30)
+    assert undelivered(good) == []
+
+
+def test_a_refused_newsletter_that_keeps_coming_leaves_early_probes_for_other_mail(tmp_path, seed):
+    rng = random.Random(seed)
+    with Simulation(tmp_path, rng, [any_provider(rng)]) as sim:
+        refusal, spacing = any_refusal(rng), rng.choice([5, 20, MINUTE])
+        for moment in range(0, 21 * MINUTE, spacing):
+            sim.after(moment, sim.submit, "shop", "News", [refusal], domain=rng.choice(DOMAINS))
+        sim.run(20 * MINUTE)
+        good = sim.submit("shop", "Receipt")
+        sim.run(30)
+    assert undelivered(good) == []
 
 
 def refuse_everything(sim, rng, relay, refusal, seconds):
