@@ -3,7 +3,7 @@
 import pytest
 from harness.daemon import patched
 from harness.relay import STALL
-from traffic import audit
+from traffic import COUNTING, assert_no_busy_loop, audit
 
 DIE_IN = """
 import os, signal
@@ -89,3 +89,19 @@ def test_after_two_kills_one_mail_on_a_silent_connection_stops_no_other(make_dae
     stall.clear()
     daemon.wait_until_empty()
     assert relay.recipients.count("silent@example.org") == 1
+
+
+def test_mail_that_waits_while_a_suspect_goes_alone_causes_no_busy_loop(make_daemon, relay, make_relay):
+    other = make_relay()
+    stall = relay.fault("data", STALL)
+    daemon = make_daemon([other.settings(senders=["other@example.com"]), relay], program=COUNTING)
+    daemon.send()
+    for hits in (1, 2):
+        daemon.wait_for(lambda hits=hits: stall.hits == hits)
+        daemon.kill()
+        relay.drop_connections()
+        daemon.start()
+    daemon.wait_for(lambda: stall.hits == 3)
+    row_id = daemon.send(sender="other@example.com")
+    assert_no_busy_loop(daemon)
+    daemon.wait_for_event("sent", id=row_id)

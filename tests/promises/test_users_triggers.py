@@ -4,7 +4,7 @@ import smtplib
 import time
 
 import pytest
-from traffic import audit
+from traffic import COUNTING, assert_no_busy_loop, audit
 
 ORDINARY = {
     "audit trail": """
@@ -119,3 +119,46 @@ def test_a_trigger_that_keeps_one_row_from_leaving_stops_no_other_mail(daemon, r
     daemon.wait_until_empty()
     assert sorted(relay.recipients) == ["kept@example.org", "smtp@example.org", "sql@example.org"]
     assert [row["outcome"] for row in daemon.sql("select outcome from email_history")] == ["sent"] * 3
+
+
+QUICK_PURGE = {"queue": {"keep_failed": "200ms", "poll_interval": "100ms", "retry_delay": "200ms"}}
+
+
+def test_a_trigger_that_vetoes_a_claim_causes_no_busy_loop(make_daemon, relay):
+    daemon = make_daemon(relay, program=COUNTING)
+    daemon.run("pause")
+    daemon.send()
+    daemon.sql(f"create trigger theirs {OBSTRUCTIVE['aborts each update']}")
+    daemon.run("resume")
+    daemon.wait_for_event("store_waiting")
+    assert_no_busy_loop(daemon)
+    daemon.sql("drop trigger theirs")
+    daemon.wait_for_event("sent")
+
+
+@pytest.fixture
+def unable_to_purge(make_daemon, relay):
+    """A daemon with a failed row that is due to go, and that a trigger keeps."""
+    daemon = make_daemon(relay, QUICK_PURGE, program=COUNTING)
+    daemon.sql("""
+        create trigger theirs before delete on email_queue when old.to_address = 'kept@example.org'
+        begin select raise(abort, 'their trigger objects'); end""")
+    relay.fault("rcpt", "550 5.1.1 No such user", times=1)
+    daemon.send(to="kept@example.org")
+    daemon.wait_for_event("store_waiting")
+    return daemon
+
+
+def test_a_trigger_that_vetoes_a_purge_causes_no_busy_loop(unable_to_purge):
+    assert_no_busy_loop(unable_to_purge)
+    unable_to_purge.sql("drop trigger theirs")
+    unable_to_purge.wait_until_empty()
+
+
+def test_a_trigger_that_vetoes_a_purge_holds_up_no_retry(unable_to_purge, relay):
+    daemon = unable_to_purge
+    relay.fault("rcpt", "450 4.2.0 Greylisted", times=1)
+    row_id = daemon.send()
+    daemon.wait_for_event("deferred", id=row_id)
+    daemon.wait_for_event("sent", id=row_id)
+    daemon.wait_for(lambda: daemon.states() == {"kept@example.org": "failed"})

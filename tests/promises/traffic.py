@@ -5,8 +5,9 @@ import contextlib
 import itertools
 import smtplib
 import threading
+import time
 
-from harness.daemon import SENDER
+from harness.daemon import SENDER, patched
 from harness.ports import HOST
 from harness.process import TIMEOUT
 
@@ -74,3 +75,25 @@ def audit(daemon, relay, acknowledged):
     assert [recipient for recipient, count in copies.items() if count > 1] == []
     assert set(acknowledged) - copies.keys() - daemon.states().keys() == set()
     assert daemon.sql("pragma integrity_check") == [{"integrity_check": "ok"}]
+
+
+# Notes each write transaction in the log.
+COUNTING = patched("""
+    import apsw, os
+
+    def trace(cursor, statement, values):
+        if statement.upper().startswith("BEGIN IMMEDIATE"):
+            os.write(1, b"transaction\\n")
+        return True
+
+    apsw.connection_hooks.append(lambda connection: connection.set_exec_trace(trace))
+""")
+
+
+def assert_no_busy_loop(daemon):
+    """For a daemon that runs COUNTING. It may begin a few transactions at each of its ten looks a second."""
+    began, before = time.monotonic(), daemon.log().count("transaction\n")
+    time.sleep(1.5)
+    count = daemon.log().count("transaction\n") - before
+    assert before, "transactions are not being counted"
+    assert count <= 20 + 60 * (time.monotonic() - began), f"{count} transactions"

@@ -37,3 +37,19 @@ def test_a_slow_relay_at_its_connection_limit_is_neither_down_nor_hammered(start
     daemon.wait_for(lambda: crowded.hits >= 4 or daemon.events("relay_down"))
     assert daemon.events("relay_down") == daemon.events("deferred") == []
     assert crowded.hits <= 3 + time.monotonic() - began
+
+
+def test_a_relay_that_is_down_is_still_probed_after_its_silent_connection_has_taken_mail(make_daemon, relay):
+    stall = relay.fault("dot", STALL, times=1)
+    daemon = make_daemon(relay, program=patched("mailqueued.SILENCE = 1"))
+    slow = daemon.send(to="slow@example.org")
+    daemon.wait_for(lambda: stall.hits)
+    outage = relay.fault("greeting", "421 4.3.2 Service not available")
+    waiting = daemon.send()
+    daemon.wait_for_event("relay_down")
+    daemon.wait_for_event("deferred", id=waiting)
+    stall.clear()
+    daemon.wait_for_event("sent", id=slow)
+    outage.clear()
+    daemon.wait_for_event("relay_up", count=2)
+    daemon.wait_for_event("sent", id=waiting)
