@@ -146,3 +146,12 @@ def test_a_bulk_command_lets_the_daemon_work_between_its_steps(daemon, cleanup):
         daemon.send(subject=f"Mail {number}")
     assert deleting.result() == BULK
     assert daemon.sql("select * from backlog_at_acceptance where remaining between 1 and ?", BULK - 1)
+
+
+@pytest.mark.parametrize("empty", ["", " ", ","])
+def test_an_empty_state_is_refused_and_widens_nothing(mixed, empty):
+    """As from an unset variable in a script."""
+    done = mixed.run("delete", "--state", empty, "--subject", "About", check=False)
+    assert states(mixed) == AT_FIRST
+    assert done.returncode == 2
+    assert "--state" in done.stderr.splitlines()[-1]

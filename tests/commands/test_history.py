@@ -124,6 +124,21 @@ def test_mail_deleted_after_its_dot_is_recorded_as_sent(daemon, relay):
     daemon.wait_for(lambda: outcomes(daemon) == {"user@example.org": "sent"})
 
 
+def test_mail_deleted_after_its_dot_has_no_content_to_show_or_resend(make_daemon, relay):
+    daemon = make_daemon(relay, {"queue": {"keep_sent": "1h"}})
+    stall = relay.fault("dot", STALL)
+    row_id = daemon.send()
+    daemon.wait_for(lambda: stall.hits)
+    daemon.sql("delete from email_queue")
+    stall.clear()
+    daemon.wait_for(lambda: daemon.sql("select 1 from email_history where outcome = 'sent'"))
+    assert "user@example.org" in daemon.run("show", row_id).stdout
+    for command in (["show", row_id, "--raw"], ["resend", row_id]):
+        done = daemon.run(*command, check=False)
+        assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
+    assert len(relay.mails) == 1
+
+
 def test_aliased_mail_is_found_by_its_name_and_by_its_real_address(make_daemon, relay):
     daemon = make_daemon(relay, {"aliases": {"root": ["ann@example.org", "bob@example.org"]}})
     daemon.send(to="root")

@@ -1,5 +1,6 @@
 """notify.url hears when trouble begins and ends, and notify.heartbeat_url is called while there is none."""
 
+import textwrap
 import time
 
 import pytest
@@ -171,6 +172,34 @@ def test_the_heartbeat_stops_during_trouble_and_starts_again(daemon, hook, heart
     time.sleep(SEVERAL_LOOKS)
     assert len(heart.requests) == calls
     daemon.run("resume")
+    daemon.wait_for(lambda: len(heart.requests) > calls)
+
+
+@pytest.mark.parametrize("error", ["CorruptError", "IOError"])
+def test_the_heartbeat_stops_while_the_queue_cannot_be_surveyed(daemon, heart, tmp_path, error):
+    """SQLite fails only where rows are counted, as for a bad page that nothing else reads."""
+    fault = tmp_path / "fault"
+    failing = f"""
+        import apsw, os, threading
+
+        def trace(cursor, statement, values):
+            is_aside = threading.current_thread() is not threading.main_thread()
+            if is_aside and "count(" in statement.lower() and os.path.exists({str(fault)!r}):
+                os.write(1, b"a count has failed\\n")
+                raise apsw.{error}("a bad page")
+            return True
+
+        apsw.connection_hooks.append(lambda connection: connection.set_exec_trace(trace))
+    """
+    daemon.stop()
+    daemon.program, calls = patched(QUICK + textwrap.dedent(failing)), len(heart.requests)
+    daemon.start().wait_for(lambda: len(heart.requests) >= calls + 2)
+    fault.touch()
+    daemon.wait_for(lambda: daemon.log().count("a count has failed") >= 2)
+    calls = len(heart.requests) + 1  # One may be on its way.
+    time.sleep(SEVERAL_LOOKS)
+    assert len(heart.requests) <= calls
+    fault.unlink()
     daemon.wait_for(lambda: len(heart.requests) > calls)
 
 

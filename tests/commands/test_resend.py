@@ -77,6 +77,19 @@ def test_mail_that_came_by_sql_can_be_corrected(keeping, relay, address):
     assert (mail.message["Subject"], mail.message.get_content().strip()) == ("Größe", "The text.")
 
 
+def test_a_whole_message_that_came_by_sql_and_never_became_mail_is_copied_like_any_other(keeping, relay):
+    letter = LETTER.replace(b"<ann@exmaple.org>", b"<ann@>")
+    row_id = keeping.insert(to_address="ann@", subject=None, message=letter, content_type="message/rfc822")
+    keeping.wait_for_row(state="failed")
+    assert keeping.events("accepted") == []
+    keeping.run("resend", row_id, "ann@example.org")
+    keeping.wait_until_empty()
+    (mail,) = relay.mails
+    assert (mail.recipients, mail.message["To"]) == (["ann@example.org"], "Ann <ann@example.org>, bob@example.org")
+    (new_id,) = mail.message.get_all("Message-ID")
+    assert new_id != "<first@example.net>"
+
+
 def test_a_copy_of_aliased_mail_goes_only_to_that_rows_mailbox(keeping, relay):
     keeping.configure(aliases={"root": ["ann@example.org", "bob@example.org"]})
     keeping.restart().send(to="root")

@@ -71,6 +71,14 @@ def test_a_check_that_cannot_be_made_is_critical(make_daemon, relay, fault):
     assert check(daemon)[0] == NOT_FLOWING
 
 
+def test_a_lock_file_that_cannot_be_read_is_critical(stopped):
+    lock = stopped.database.with_name("queue.db-lock")
+    lock.unlink(missing_ok=True)
+    lock.mkdir()  # Permissions would not stop root.
+    code, line = check(stopped)
+    assert (code, line.partition(":")[0]) == (NOT_FLOWING, "CRITICAL")
+
+
 def test_a_wrong_password_is_critical_before_any_mail_is_sent(make_daemon, make_relay):
     relay = make_relay(tls="starttls", users={"app": "right"})
     daemon = make_daemon(relay.settings(name="main", password="wrong"))

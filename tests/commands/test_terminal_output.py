@@ -71,3 +71,16 @@ def test_a_closed_pipe_is_no_error(stopped, cleanup, lines):
             [*stopped.program, *command], stdout=writer, stderr=subprocess.PIPE, env=stopped.environment()
         )
         assert (done.returncode, done.stderr) == (0, b""), command
+
+
+@pytest.mark.parametrize("command", [["check"], ["status", "--check"]], ids=" ".join)
+def test_a_closed_pipe_does_not_make_a_failed_check_pass(stopped, relay, cleanup, command):
+    relay.stop()
+    reader, writer = os.pipe()
+    os.close(reader)
+    cleanup.callback(os.close, writer)
+    done = subprocess.run(
+        [*stopped.program, *command], stdout=writer, stderr=subprocess.PIPE, env=stopped.environment()
+    )
+    assert done.returncode != 0
+    assert b"Traceback" not in done.stderr

@@ -181,6 +181,21 @@ def test_a_daemon_that_cannot_store_tokens_says_so_and_still_sends(daemon, accou
     assert provider.refusals == []
 
 
+def test_a_sign_in_supersedes_a_token_that_the_daemon_could_not_store(
+    daemon, account, authorize, provider, mailbox, token_file, tmp_path
+):
+    obstacle = tmp_path / "volume"
+    obstacle.touch()
+    daemon.configure(relay=account(refresh_token_file=token_file, token_dir=obstacle / "tokens"))
+    deliver(daemon.start())
+    assert str(obstacle) in daemon.log()
+    obstacle.unlink()
+    provider.live.clear()
+    authorize(daemon).complete()
+    deliver_with_new_token(daemon, mailbox)
+    assert provider.refusals == []
+
+
 @pytest.fixture
 def service(service, account, mailbox):
     mailbox.tls = "none"  # The service user cannot reach the test's certificate authority.

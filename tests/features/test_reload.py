@@ -214,6 +214,26 @@ def test_a_new_listener_is_named_as_needing_a_restart_and_the_rest_is_taken(daem
     assert status(daemon)["config_changed"] is True
 
 
+def test_removing_the_web_table_is_named_as_needing_a_restart_and_the_rest_is_taken(make_daemon, relay, make_relay):
+    daemon, new = make_daemon(relay, {"web": {"listen": f"{HOST}:0", "password": "a long password"}}), make_relay()
+    del daemon.config["web"]
+    daemon.configure(relay=new)
+    for _ in range(2):
+        assert "web.listen needs a restart" in daemon.run("reload").stdout
+    deliver(daemon)
+    assert len(new.mails) == 1
+
+
+def test_a_tls_listener_that_is_removed_with_its_certificate_serves_until_a_restart(make_daemon, relay, certificate):
+    tls = {"listen": [f"{HOST}:0", f"tls:{HOST}:0"], "tls_cert": certificate.cert_file, "tls_key": certificate.key_file}
+    daemon = make_daemon(relay, {"ingress": tls})
+    daemon.configure(ingress={"listen": [f"{HOST}:0"], "tls_cert": None, "tls_key": None})
+    assert "ingress.listen needs a restart" in daemon.run("reload").stdout
+    deliver(daemon)
+    with smtplib.SMTP_SSL(HOST, daemon.port_of("tls"), "client.test", timeout=30) as client:
+        assert client.noop()[0] == 250
+
+
 def test_a_new_database_is_named_as_needing_a_restart(daemon, tmp_path):
     daemon.configure(queue={"path": tmp_path / "other" / "queue.db"})
     assert hang_up(daemon)["needs_restart"] == "queue.path"

@@ -302,3 +302,20 @@ def test_a_copy_of_the_files_is_restored_with_the_commits_in_its_wal(daemon, rel
     assert states(daemon) == {"older": "uncertain", "newer": "uncertain"}
     daemon.run("release", "--state", "uncertain")
     assert_sends_only(daemon, relay, "older", "newer")
+
+
+def test_a_backup_that_breaks_a_users_constraint_changes_nothing(daemon, relay, backup):
+    daemon.run("pause")
+    send(daemon, "twice")
+    daemon.run("backup", backup)
+    daemon.sql("delete from email_queue; delete from email_history")
+    daemon.sql("create unique index theirs on email_queue (to_address)")
+    send(daemon, "twice")
+    send(daemon, "newer")
+    daemon.stop()
+    before = daemon.rows()
+    done = daemon.run("restore", backup, check=False)
+    assert daemon.rows() == before
+    assert (done.returncode, "constraint" in done.stderr) == (1, True)
+    assert list(daemon.database.parent.glob("*-replaced-*")) == []
+    assert_sends_only(daemon, relay, "twice", "newer")

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from harness.daemon import Daemon
+from harness.daemon import Daemon, patched
 from harness.relay import Relay
 from senders.ways import delivered, failure
 
@@ -208,3 +208,32 @@ def test_a_file_that_cannot_be_read_is_logged_and_its_last_aliases_stand(make_ho
     assert host.fate("root") == ([A], [])
     assert str(host.file) in host.daemon.wait_for_event("error")["error"]
     assert str(host.file) in host.daemon.run("check", check=False).stderr
+
+
+def test_the_last_aliases_of_a_file_that_cannot_be_read_outlast_a_reload(make_host):
+    host = make_host(f"root: {A}\n")
+    assert host.fate("root") == ([A], [])
+    host.file.unlink()
+    host.file.mkdir()
+    host.daemon.run("reload")
+    assert host.fate("root") == ([A], [])
+
+
+def test_a_file_that_could_not_be_read_for_a_while_is_read_again_although_it_has_not_changed(make_host, tmp_path):
+    host, fault = make_host(f"root: {A}\n", start=False), tmp_path / "fault"
+    host.daemon.program = patched(f"""
+        import errno, os
+
+        def refuse(event, details):
+            if event == "open" and str(details[0]) == {str(host.file)!r} and os.path.exists({str(fault)!r}):
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+        sys.addaudithook(refuse)
+    """)
+    host.daemon.start()
+    fault.touch()
+    host.write(f"# Changed\nroot: {B}\n")
+    assert host.fate("root") == ([A], [])
+    fault.unlink()
+    assert host.fate("root") == ([B], [])
+    assert len(host.daemon.events("error")) == 1

@@ -33,6 +33,7 @@ def test_an_mbox_line_of_any_form_is_set_aside(route, line):
     mail = route.carry(line + HEAD + b"Bcc: secret@example.net\r\nSubject: x\r\n\r\nHi\r\n")
     assert mail.data.endswith(b"\r\n" + HEAD + b"Subject: x\r\n\r\nHi\r\n")
     assert (text_of(mail.message), mail.message.defects) == ("Hi\n", [])
+    assert mail.message["X-Mailbox-Line"].startswith(("From", ">From"))
     assert b"secret@" not in mail.data
 
 

@@ -14,6 +14,7 @@ import time
 import pytest
 from harness.daemon import ROOT, Daemon, clean_environment, patched
 from harness.ports import HOST
+from harness.programs import need
 from harness.relay import Relay
 from senders.dialogue import Dialogue
 from senders.ways import HEAD, RECEIVED, Route, delivered, text_of
@@ -47,10 +48,10 @@ class Caller:
     def config(self, **ingress):
         return CONFIG | {"ingress": {"listen": [f"unix:{self.socket}", f"{HOST}:0"], **ingress}}
 
-    def __call__(self, kind, daemon, *arguments, input=b"Subject: x\n\nHi\n", python=(), **env):
+    def __call__(self, kind, daemon, *arguments, input=b"Subject: x\n\nHi\n", python=(), prefix=(), **env):
         found = {"MAILQUEUED_CONFIG": str(daemon.config_path), "MAILQUEUED_INGRESS_LISTEN": f"unix:{self.socket}"}
         interpreter, *rest = self._commands[kind]
-        command = [interpreter, *python, *rest, *arguments]
+        command = [*prefix, interpreter, *python, *rest, *arguments]
         return subprocess.run(
             command, input=input, capture_output=True, env=clean_environment() | found | env, timeout=90
         )
@@ -244,6 +245,20 @@ def test_a_call_that_is_cut_off_is_repeated_and_queued_once(make_daemon, relay, 
     assert (done.returncode, done.stderr, len(cuts)) == (0, b"", 1)
     assert text_of(delivered(daemon, relay)[0].message) == "Hi\n"
     assert len(daemon.events("accepted")) == 1
+
+
+def test_a_repeated_call_is_queued_once_although_the_daemon_sees_another_uid(make_daemon, relay, call):
+    """So it is for a caller in a rootless container."""
+    need("unshare")
+    in_namespace = ["unshare", "--user", f"--map-user={os.getuid() + 1}"]
+    if subprocess.run([*in_namespace, "true"], capture_output=True).returncode:
+        pytest.skip("user namespaces are not allowed here")
+    daemon, front = make_daemon(relay, call.config()), call.socket.with_name("front.sock")
+    with losing_one_reply(front, call.socket, b"queued as") as cuts:
+        done = call("installed", daemon, "root", prefix=in_namespace, MAILQUEUED_INGRESS_LISTEN=f"unix:{front}")
+    assert (done.returncode, done.stderr, len(cuts)) == (0, b"", 1)
+    assert len(daemon.events("accepted")) == 1
+    delivered(daemon, relay)
 
 
 def hand_over(where, words, message=b"Subject: x\n\nHi\n", size=None):

@@ -61,6 +61,27 @@ def test_a_changed_password_file_counts_at_once_and_a_lost_one_lets_nobody_in(ma
     assert visit(port, password="").status >= 400
 
 
+def test_a_password_file_that_is_not_utf8_lets_nobody_in_and_gives_nothing_away(make_daemon, relay, tmp_path):
+    file = tmp_path / "password"
+    file.write_text("first\n")
+    daemon = make_daemon(relay, {"web": {"listen": f"{HOST}:0", "password_file": file}})
+    file.write_bytes("café au lait\n".encode("latin-1"))
+    page = visit(daemon.port_of("web"), password="guess")
+    assert not re.search("(?i)0xe9|position|decode", page.source)
+    assert page.status == 500
+    assert "password_file" in daemon.wait_for_event("error")["doing"]
+    assert "0xe9" not in daemon.log()
+
+
+def test_a_page_whose_table_is_removed_by_a_reload_lets_no_stranger_in(daemon):
+    del daemon.config["web"]
+    daemon.configure()
+    daemon.run("reload")
+    assert request(daemon.port_of("web"), "/").status == 401
+    for guess in ("", "None", "guess"):
+        assert visit(daemon.port_of("web"), password=guess).status >= 400
+
+
 def test_every_answer_has_a_strict_policy_and_is_not_cached(daemon, ids, get):
     port, mail = daemon.port_of("web"), get(f"/mail/{ids['failed']}")
     refusals = [request(port, "/"), visit(port, "/pause", {}), request(port, "/", method="PUT")]
@@ -103,16 +124,11 @@ def test_the_metrics_port_serves_none_of_it(daemon, ids, get):
     assert "Pause sending" in get().buttons
 
 
-def test_the_page_is_off_by_default_and_only_then_can_do_without_its_library(make_daemon, relay):
+def test_the_page_is_off_by_default_and_its_library_is_then_not_imported(make_daemon, relay):
     without_bottle = patched("assert 'bottle' not in sys.modules; sys.modules['bottle'] = None")
     daemon = make_daemon(relay, {"web": {"password": PASSWORD}}, program=without_bottle)
     daemon.wait_for_event("sent", id=daemon.send())
     assert daemon.addresses("web") == []
-    daemon.stop()
-    daemon.configure(web={"listen": f"{HOST}:0"})
-    done = daemon.run("serve", check=False)
-    assert done.returncode == 78
-    assert "[web]" in done.stderr
 
 
 def test_bad_addresses_get_a_plain_refusal(daemon, get):
