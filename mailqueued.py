@@ -19,38 +19,42 @@
 The promises:
 
 1. Never lost. A 250 follows the fsync. From then on a recipient is delivered, or has a row that says why not.
-2. Never twice. A fence is committed before the final dot. Fenced mail with no recorded reply becomes `uncertain`.
+2. Never twice. A fence is committed before the final dot. Fenced mail with no recorded reply becomes `uncertain`, and
+   goes again only if an operator or `on_uncertain` says so.
 3. One bad mail stops only itself, even if it kills the process.
 4. An outage heals by itself.
 
 The life of a mail:
 
-1. A `Session` reads it, `prepare` makes it a legal `Mail`, and `Store.accept` gives each recipient a row. A row that
-   a program inserts by SQL reaches the last two through the `Intake`.
+1. A `Session` reads it, `prepare` makes it a legal `Mail`, and `Store.accept` gives each recipient a row. For a row
+   that a program inserts by SQL, the `Intake` calls `prepare` and `Store.accept`.
 2. The store places each row: in a `Lane`, by its route and priority, and at a turn that is fair to other mail.
 3. The `Scheduler` claims rows as a `Job`, and the `Dispatcher` hands that to a `Worker`. If no mail waits and a worker
    is free, `Dispatcher.accept` does all this in the transaction of step 1.
 4. The worker renders the job for its `Connection`, transmits it, awaits `Store.fence` and writes the dot.
 5. `judge` turns each reply into an `Outcome`, and `Scheduler.finish` weighs that as evidence about the relay.
-6. `Store.record_sent` moves sent rows to the history. `Store.settle` changes the others as `after_attempt` says, and
-   when such a row's time comes, `after_wait` sends it back to step 2, or gives it up.
+6. Sent rows are deleted, and a trigger copies them to the history: see `Store.record_sent`. `Store.settle` changes the
+   others as `after_attempt` says. When such a row's time comes, `after_wait` returns it to step 2, or gives it up.
 
 Some words:
 
     flow        the mail of one sender and subject, which is first offered in its order
     mailbox     the address that a recipient's mail goes to, after aliases
-    claim       to take rows in flight: they are `sending`, and a crash is counted against them
-    offer       to name a recipient to a relay. It is an attempt; a try is an attempt that counts in retry_count
-    run         refusals in a row that are alike, and so point at the relay. A run begins a `Stop`
-    probe       a mail let through a stop, or a connection made with no mail, to see whether the relay works
-    strand      to undo a refusal that a run has blamed on the relay
-    revive      to undo the tries that an outage has spent
-    pause       an operator's stops all sending. A relay's, `Health.PAUSED`, is a slow-down that ends by itself
+    claim       to take rows in flight, for a worker to send or for the intake to make into mail. Either way they are
+                `sending`, and a crash counts against them
+    fence       the committed mark on a row which says that its dot may have been written
     follower    a job that is claimed at another's fence, so that its envelope can go with the dot
+    offer       to name a recipient to a relay. `attempts` counts these
+    try         one of max_tries, as retry_count counts them. An offer may spend none, and an outage spends one
+    run         refusals in a row that are alike, and so point at the relay. A run begins a `Stop`
+    stranded    refused through the relay's fault, and so queued again with no try spent
+    probe       a mail let through a stop, or a connection made with no mail, to see whether the relay works
+    revive      to give back the tries that an outage has spent
+    pause       an operator's stops all sending. A relay's, `Health.PAUSED`, is a slow-down that ends by itself
 
 The daemon's tasks, on one event loop, and its threads:
 
-    Writer.run      every write, in shared transactions     owns the writing connection
+    Writer.run      the engine's writes, in shared commits  owns the writing connection
     Cycle.run       outside writes, deadlines and chores    owns the reading connection, and lends it on the loop
     Intake.run      rows that need composing or placing
     Worker.run      one for each connection to a relay
@@ -67,8 +71,10 @@ The sections, in layers. Each uses only those above it, so the engine knows noth
     features:  administration, monitoring, reports, dkim, oauth, web page
     program:   sendmail, daemon, commands
 
-A new setting is a field in SETTINGS; see also NEED_A_RESTART, and `Store.apply_settings` if it changes waiting rows. A
-provider's wording is a hint in POLICY. A new command is a function in COMMANDS, and an entry in its `argument_parser`.
+A new setting is a field of a class such as `QueueSettings`; see also NEED_A_RESTART. If it changes what becomes of
+waiting rows, its effect belongs in the policy section, and `Store.apply_settings` must notice a change. A provider's
+wording goes in ACCOUNT_HINTS or MAILBOX_HINTS. A new command is a function like `list_rows`, and a line in
+`argument_parser`.
 """
 
 # ======================================================================================================================
@@ -356,7 +362,7 @@ class Job:
     accepted: float
     size: int
     eight_bit: bool
-    is_report: bool
+    uses_null_sender: bool  # A report does, until a relay refuses that.
     head: bytes
     body: bytes  # The first piece.
     # From the claim:
@@ -2116,10 +2122,11 @@ def is_among(address: str, patterns: Sequence[str]) -> bool:
 # ======================================================================================================================
 
 DEFAULT_RETRY_DELAY, DEFAULT_KEEP_FAILED = 5 * HOUR, 7 * DAY
-EXTRA_OFFERS = (60, 300, 900, HOUR)  # Waits between the default tries. The last one repeats.
+EXTRA_OFFER_DELAYS = (60, 300, 900, HOUR)  # Between the default tries.
 GIVE_UP_AFTER = 5 * DAY  # For mail whose refusals spend no try (RFC 5321 4.5.4.1).
 RECENT_FAILURE = 60  # Seconds in which a run can still undo a failure. Later, someone may have acted on it.
 NEVER = 1e18
+NO_LANE = ""  # The lane of a row that waits on a back-off of its own. No relay picks it.
 UNKNOWN_DUE = 0  # A `due` that has passed, so that `after_wait` works out the true one. The triggers set it too.
 SETUP_STEPS = (Step.DNS, Step.CONNECT, Step.GREETING, Step.EHLO, Step.TLS, Step.TOKEN, Step.LOGIN)
 
@@ -2135,7 +2142,10 @@ MOVES = {
     "delete": tuple(State),  # gone
 }
 
-# Hints that a reply is about the account, whatever its code says. They spare a try; only a run stops other mail.
+# Hints are matched against a reply's code and text, without regard to case, and without the words that hold an @.
+#
+# These say that a reply is about the account, whatever its code, and so spends no try. In a transaction they stop no
+# other mail. During the set-up, a quota pauses the relay, where any other refusal marks it down.
 QUOTA_HINTS = (
     r"^\d+ 5\.4\.5\b",  # Gmail: the user's daily quota
     r"SMTP relay (sending )?limit",  # Google Workspace: the customer's quota
@@ -2155,7 +2165,7 @@ ACCOUNT_HINTS = (
     r"Unauthenticated Senders",  # SendGrid
     r"ses:SendRawEmail|Sending paused",  # Amazon SES: the IAM policy; the account
 )
-# Hints that a reply is about one mailbox or one mail's size, and so says nothing of the relay.
+# These say that a reply is about one mailbox or one mail's size, and so says nothing of the relay.
 MAILBOX_HINTS = (
     r"^\d+ (\d\.1\.(1|2|3|6|10)|5\.2\.1|\d\.2\.2(?!.*STOREDRV)|5\.2\.3|5\.3\.4)\b",
     r"gr[ae]y-?list|user unknown|unknown (user|recipient)|no such (user|recipient|mailbox)|mailbox (is )?full",
@@ -2250,7 +2260,7 @@ class Entry(NamedTuple):
     report_id: int | None
     mail_id: int | None
     priority: str
-    sender: str
+    sender: str  # from_address, as it stands.
     recipient: str
     mailbox: str
     subject: str
@@ -2263,19 +2273,28 @@ class Entry(NamedTuple):
         return self._replace(state=State.QUEUED, lane=None, due=None, outage=False, report_due=None)
 
 
+def mail_key(id: int, mail_id: int | None) -> int:
+    """The same for the rows of one mail. A row that is not mail yet has one of its own."""
+    return mail_id or -id
+
+
 def _has_extra_offers(queue: QueueSettings) -> bool:
     return queue.retry_delay is None and queue.max_tries is None
 
 
+def _nth(delays: Sequence[float], number: int) -> float:
+    """Counting from 1. The last one repeats."""
+    return delays[max(min(number, len(delays)), 1) - 1]
+
+
 def _next_try(row: Entry, queue: QueueSettings) -> float:
-    delays = queue.retry_delay or (DEFAULT_RETRY_DELAY,)
-    return (row.last_try_time or 0) + delays[max(min(row.retry_count, len(delays)), 1) - 1]
+    return (row.last_try_time or 0) + _nth(queue.retry_delay or (DEFAULT_RETRY_DELAY,), row.retry_count)
 
 
 def _deferred(row: Entry, offered: float, queue: QueueSettings) -> Entry:
     due = _next_try(row, queue)
     if _has_extra_offers(queue) and not row.outage:  # The end of an outage brings its mail back by itself.
-        due = min(due, offered + EXTRA_OFFERS[max(min(row.backoffs, len(EXTRA_OFFERS)), 1) - 1])
+        due = min(due, offered + _nth(EXTRA_OFFER_DELAYS, row.backoffs))
     return row._replace(state=State.DEFERRED, due=due)
 
 
@@ -2293,7 +2312,7 @@ def _failed(row: Entry, now: float, queue: QueueSettings, report_delay: float = 
 
 
 def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: float, queue: QueueSettings) -> Entry:
-    """A row that was not sent. `failover` is the lane of the next relay that could take it, or "" if there is none."""
+    """A row that was not sent. `failover` is the lane of the next relay that could take it, or NO_LANE."""
     verdict, is_held = outcome.verdict, row.state == State.HELD
     if verdict is Verdict.UNTRIED or (is_held and verdict is not Verdict.UNCERTAIN):
         return row._replace(state=State.HELD if is_held else State.QUEUED)
@@ -2303,10 +2322,11 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
     failback_due = row.due  # When a row that has failed over returns to the first relay.
     row = row._replace(error=str(outcome), relay=relay, outage=verdict is Verdict.OUTAGE, crashes=0, due=None)
     if verdict is not Verdict.OUTAGE:
-        symptoms = (row.symptoms.replace(mark, "") + mark)[-90:]
+        symptoms = (row.symptoms.replace(mark, "") + mark)[-90:]  # The last ten marks.
         row = row._replace(attempts=row.attempts + bool(outcome.step), backoffs=row.backoffs + 1, symptoms=symptoms)
     # On a deferred row, last_try_time says when its next counted try is, so only such a try changes it.
     stamped = row._replace(last_try_time=now)
+    uncounted = row if row.retry_count else stamped
     match verdict:
         case Verdict.UNSAFE:
             return row._replace(state=State.HELD)
@@ -2315,15 +2335,16 @@ def after_attempt(row: Entry, outcome: Outcome, relay: str, failover: str, now: 
         case Verdict.UNCERTAIN:
             return stamped._replace(state=State.UNCERTAIN, resent=True)
         case Verdict.STRANDED if not is_overdue:
-            return (row if row.retry_count else stamped)._replace(state=State.QUEUED, due=failback_due)
+            return uncounted._replace(state=State.QUEUED, due=failback_due)
         case Verdict.SLOW_DOWN if not is_overdue:
             due = now + REFUSAL_BACKOFF.delay(row.backoffs)
-            return (row if row.retry_count else stamped)._replace(state=State.QUEUED, lane=failover, due=due)
+            return uncounted._replace(state=State.QUEUED, lane=failover, due=due)
         case Verdict.TEMPORARY | Verdict.OUTAGE:
             if _has_extra_offers(queue) and row.retry_count and now < _next_try(row, queue):
                 return _deferred(row, now, queue)
             if row.retry_count + 1 < queue.tries:
                 return _deferred(stamped._replace(retry_count=row.retry_count + 1), now, queue)
+    # It is PERMANENT; or no tries are left; or it has been stranded or slowed down for longer than GIVE_UP_AFTER.
     return _failed(row, now, queue, RECENT_FAILURE if could_begin_run else 0)
 
 
@@ -2404,7 +2425,7 @@ class Row(_Model):
     # The daemon's own:
     mail_id = peewee.IntegerField(null=True)  # NULL until the intake has made the row into mail.
     mailbox = peewee.TextField(null=True)  # Where an alias leads.
-    lane = peewee.TextField(null=True)  # A `Lane`. NULL until the row is placed, and "" during its own back-off.
+    lane = peewee.TextField(null=True)  # A `Lane`. NULL until the row is placed, and NO_LANE in its own back-off.
     sender = peewee.TextField(null=True)  # from_address, as a bare address.
     turn = peewee.IntegerField(null=True)  # Its place among the sender's mail in that lane.
     due = peewee.FloatField(null=True)  # When `after_wait` is next asked about it.
@@ -2415,12 +2436,13 @@ class Row(_Model):
     report_id = peewee.IntegerField(null=True)  # and then that report's mail_id, or 0 if there was to be none.
     inserted = _column(peewee.FloatField, "(julianday('now') - 2440587.5) * 86400")  # `created`, but exact.
     reset_time = peewee.TextField(null=True)
-    daemon_writes = _column(peewee.IntegerField, "0")  # We insert -1. An update that does not raise it is from outside.
+    # Triggers tell our writes from a user's by this: we insert -1, and raise it when we change a column they watch.
+    daemon_writes = _column(peewee.IntegerField, "0")
     flight = _column(peewee.IntegerField, "0")  # In the daemon's hands. An operator may hold it meanwhile.
     fenced = _column(peewee.IntegerField, "0")  # In no index, so that a fence writes only its row.
-    crashes = _column(peewee.IntegerField, "0")
+    crashes = _column(peewee.IntegerField, "0")  # While it was in flight. See SUSPECT_CRASHES.
     outage = _column(peewee.IntegerField, "0")  # The last try was spent on an outage.
-    resent = _column(peewee.IntegerField, "0")
+    resent = _column(peewee.IntegerField, "0")  # It has been uncertain, so on_uncertain will not resend it again.
     message = peewee.TextField(null=True)  # Last, so that reading the other columns does not pass over it.
 
     class Meta:
@@ -2680,7 +2702,7 @@ _TRIGGERS = {
         AFTER DELETE ON email_mail WHEN old.size > {PIECE}
         BEGIN DELETE FROM email_piece WHERE mail_id = old.id; END""",
 }
-_OUR_TRIGGERS = {f"email_queue_{name}" for name in _TRIGGERS}
+_GUARDS = ("id_given", "inserted", "updated", "reset", "edited")  # The triggers that act only on outside writes.
 
 _PRAGMAS = {
     "synchronous": 2,  # FULL. With less, a power cut could undo a 250 or a fence.
@@ -2707,7 +2729,7 @@ def _ps(*names: str) -> dict[str, Any]:
 
 
 def _among_ids(column: Any) -> Any:
-    """The condition that `Database._by_id` binds."""
+    """The condition that `Database._by_id` and `_change` bind."""
     return column.between(_p("first"), _p("last"))
 
 
@@ -2729,7 +2751,7 @@ def _for_one_id(sql: str) -> str:
 
 
 def _raw(column: Any) -> Any:
-    """Outside programs can store text that is not UTF-8, so their columns are read as bytes. See `decoded`."""
+    """Outside programs can store text that is not UTF-8, so their columns are read as bytes, up to PIECE."""
     return fn.substr(peewee.Cast(column, "BLOB"), 1, PIECE)
 
 
@@ -2821,7 +2843,8 @@ class Database:
     def __init__(self, path: Path, *, has_lock: bool = False, patience: float = 30) -> None:
         self.path = path
         self._files = [f"{path}{suffix}" for suffix in ("", "-wal", "-shm", "-lock") if has_lock or suffix != "-lock"]
-        self._triggers: tuple[int, list[str]] = 0, []  # A version of the schema, and their names in it.
+        self._schema_version: int | None = None  # As `_leave_out_guards` last saw it.
+        self._has_users_triggers = True  # For all that this connection knows.
         self._peewee = APSWDatabase(str(path), thread_safe=False, timeout=30, flags=apsw.SQLITE_OPEN_READWRITE)
         try:
             if has_lock:
@@ -2944,13 +2967,33 @@ class Database:
         finally:
             self.rollback()
 
+    def _use_triggers(self, *, stored: bool, copies: Iterable[str] = ()) -> None:
+        """SQLite can switch off only all of the file's triggers at once. Temporary copies of some go on working."""
+        self._schema_version = None
+        for name in _TRIGGERS:
+            self._all(f"DROP TRIGGER IF EXISTS temp.copy_of_{name}")
+        for name in copies:
+            self._all(f"CREATE TEMP TRIGGER copy_of_{name} {_TRIGGERS[name]}")
+        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, int(stored))
+
     @contextlib.contextmanager
     def _without_triggers(self) -> Iterator[None]:
-        self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        self._use_triggers(stored=False)
         try:
             yield
         finally:
-            self._sqlite.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
+            self._use_triggers(stored=True)
+
+    def _leave_out_guards(self) -> None:
+        """They slow a burst by 7%, even where they do nothing. They stay if users have triggers, which must run."""
+        version = self._value("PRAGMA schema_version")
+        names = self._values("SELECT name FROM sqlite_master WHERE type = 'trigger'")
+        self._has_users_triggers = not set(names) <= {f"email_queue_{name}" for name in _TRIGGERS}
+        if self._has_users_triggers:
+            self._use_triggers(stored=True)
+        else:
+            self._use_triggers(stored=False, copies=[name for name in _TRIGGERS if name not in _GUARDS])
+        self._schema_version = version
 
     def _all(self, sql: str, **values: Any) -> list[Any]:
         try:
@@ -2966,17 +3009,17 @@ class Database:
             raise self._translated(error) from error
 
     def _by_id(self, sql: str, ids: Iterable[int], **values: Any) -> list[Any]:
-        """Run a statement for each stretch of consecutive ids. `_changed` then counts its rows, but no trigger's."""
-        rows: list[Any] = []
-        self._changed = 0
+        """Run a query for each stretch of consecutive ids."""
+        return [row for first, last in _stretches(ids) for row in self._all(sql, first=first, last=last, **values)]
+
+    def _change(self, sql: str, ids: Iterable[int], **values: Any) -> int:
+        """The same for an update or a deletion. Return how many rows it has changed, apart from those of triggers."""
+        changed = 0
         for first, last in _stretches(ids):
             values["first"], values["last"] = first, last
-            try:
-                rows += self._sqlite.execute(sql if first < last else _for_one_id(sql), values)
-            except apsw.Error as error:
-                raise self._translated(error) from error
-            self._changed += self._sqlite.changes()
-        return rows
+            self._each(sql if first < last else _for_one_id(sql), (values,))
+            changed += self._sqlite.changes()
+        return changed
 
     def _one_by_one(self, sql: str, values: Any) -> Iterator[Any]:
         try:
@@ -3073,11 +3116,6 @@ class Database:
                         CREATE TEMP TABLE copy AS SELECT {columns} FROM {table}; DELETE FROM {table};
                         INSERT INTO {table} ({columns}) SELECT * FROM temp.copy; DROP TABLE temp.copy""")
 
-    def _has_users_triggers(self) -> bool:
-        if (version := self._value("PRAGMA schema_version")) != self._triggers[0]:
-            self._triggers = version, self._values("SELECT name FROM sqlite_master WHERE type = 'trigger'")
-        return not _OUR_TRIGGERS.issuperset(self._triggers[1])
-
     def _column_names(self, table: str, schema: str = "main") -> dict[str, str]:
         """Users' own included, each with its quoted form."""
         names = self._values("SELECT name FROM pragma_table_info(:table, :schema)", table=table, schema=schema)
@@ -3087,6 +3125,10 @@ class Database:
 # ======================================================================================================================
 # STORE: the queue's operations. Each runs inside its caller's transaction, and none waits for the network.
 # ======================================================================================================================
+
+# `Store` is one object, built up by a chain of classes that each add one concern:
+#
+#     Database > Transactions > Entries (settle) > Departures (claim, fence) > Placing > Accepting > Store (upkeep)
 
 DAMAGED = Outcome(Verdict.UNSAFE, "the stored message is damaged; delete this row, and have the mail sent anew")
 BATCH = 500  # Rows to a transaction in bulk work, so that nobody waits long for the lock.
@@ -3160,16 +3202,17 @@ _PRIORITY = fn.nullif(fn.lower(fn.trim(Row.priority)), "")
 
 
 class Transactions(Database):
-    """A connection, with the notes and the events of its transaction. Each class below adds one job to the last."""
+    """A connection, with the notes and the events of its transaction."""
 
     def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
         super().__init__(router.settings.queue.database, has_lock=has_lock, patience=patience)
         self.configure(router)
         self.lanes: set[str] = set()  # That this connection has put rows in, and has not since found empty.
-        self.arrivals: deque[tuple[int, Flow]] = deque(maxlen=BATCH)  # Rows placed for a first offer.
+        self.newly_placed: deque[tuple[int, Flow]] = deque(maxlen=BATCH)  # Rows that await their first offer.
         self.last_mail_size = 0
         self._last_turn = 0
-        self._damaged: set[int | None] = set()  # Rows whose mail cannot be read. None: one not yet known.
+        self._damaged: set[int] = set()  # Rows whose mail cannot be read.
+        self._met_damage = -math.inf  # When a read of several mails did. For a minute, they are read one at a time.
         self._start_afresh()
 
     def configure(self, router: Router) -> None:
@@ -3180,11 +3223,22 @@ class Transactions(Database):
         self._events: list[Event] = []
         self._next_turns: dict[tuple[object, ...], int] = {}  # By lane and flow.
         self._sent: list[tuple[str, str, str | None, int, int]] = []  # See `record_sent`.
-        self._changes_before = self._sqlite.total_changes()
+        self._changes_before, self._lanes_before = self._sqlite.total_changes(), set(self.lanes)
 
     def begin(self) -> None:
         self._all("BEGIN IMMEDIATE")
         self._start_afresh()
+
+    def begin_as_daemon(self) -> None:
+        self.begin()
+        try:
+            while self._value("PRAGMA schema_version") != self._schema_version:
+                self.rollback()  # The change of triggers must not be undone with a transaction that fails.
+                self._leave_out_guards()
+                self.begin()
+        except StoreError:
+            self.rollback()
+            raise
 
     def has_writes(self) -> bool:
         """Whether the transaction's commit will have anything to sync."""
@@ -3194,6 +3248,11 @@ class Transactions(Database):
         """Make the transaction durable, and return what happened in it."""
         self._all("COMMIT")
         return self._events
+
+    def abandon(self) -> None:
+        """End a transaction that has failed. The rows that it claimed are waiting again."""
+        self.rollback()
+        self.lanes |= self._lanes_before
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -3273,7 +3332,7 @@ class Entries(Transactions):
 
     _KEEP = _sql(Kept.insert(**_ps("id", "time")).on_conflict_replace())
 
-    def settle(self, outcomes: Mapping[int, Outcome], now: float, relay: str = "", failover: str = "") -> None:
+    def settle(self, outcomes: Mapping[int, Outcome], now: float, relay: str = "", failover: str = NO_LANE) -> None:
         """Record why each of these rows was not sent."""
         rows = self.entries(outcomes, "attempt")
         self.forget(Seen, list(outcomes.keys() - {row.id for row in rows}))  # Deleted in flight.
@@ -3298,8 +3357,8 @@ class Entries(Transactions):
             fields["next_try"] = log_time(row.due)
         self._record(name, fields)
 
-    def strand(self, ids: Iterable[int], mark: str, now: float) -> None:
-        """Undo the refusals that have turned out to be part of a run."""
+    def undo_refusals(self, ids: Iterable[int], mark: str, now: float) -> None:
+        """For refusals that have turned out to be part of a run. Their rows are now stranded."""
         rows = [each for row in self.entries(ids, "evidence") if (each := after_run(row, mark, now))]
         self._save(rows)
         for row in rows:
@@ -3308,7 +3367,7 @@ class Entries(Transactions):
     _HOLD = _sql(_update_rows(state=State.HELD, error=_p("error"), outage=0, due=None))
 
     def _hold(self, rows: Sequence[Entry], why: str) -> None:
-        self._by_id(self._HOLD, [row.id for row in rows], error=why)
+        self._change(self._HOLD, [row.id for row in rows], error=why)
         for row in rows:
             self._record("held", {**row.fields(), "error": why})
 
@@ -3320,16 +3379,15 @@ class Entries(Transactions):
             if row.id in self._damaged:
                 self._all(self._KEEP, id=row.mail_id, time=NEVER)
             with self._touching_mail_of(row.id):
-                self.forget(Row, [row.id])
-            _require_effect(self._changed == 1)
-        self._by_id(self._CONCLUDE, ids, outcome=outcome, reply=reply)
+                _require_effect(self._change(_forget_sql(Row), [row.id]) == 1)
+        self._change(self._CONCLUDE, ids, outcome=outcome, reply=reply)
 
     def replace_failed(self, id: int, why: str) -> None:
         self._save([row.requeued() for row in self.entries([id])])  # Which withdraws its report.
         self.remove([id], "deleted", why)
 
     @contextlib.contextmanager
-    def _touching_mail_of(self, id: int | None) -> Iterator[None]:
+    def _touching_mail_of(self, id: int) -> Iterator[None]:
         """SQLite writes no more in a transaction that has met damage, so the row is dealt with in the next."""
         try:
             yield
@@ -3345,7 +3403,7 @@ class Entries(Transactions):
 
     def forget(self, table: Any, ids: list[int]) -> None:
         for some in ([id] for id in ids) if table is Kept else [sorted(ids)]:  # A statement copies the pages it frees.
-            self._by_id(_forget_sql(table), some)
+            self._change(_forget_sql(table), some)
 
     def release_kept(self, most: int | None = None) -> None:
         self.forget(Kept, self.old_ids(Kept, time.time() - self.queue.keep_sent)[:most])
@@ -3405,7 +3463,7 @@ class Departures(Entries):
         return self._distinct_lanes(self._NEXT_LANE)
 
     _RECIPIENT = (Row.id, Row.to_address, fn.coalesce(Row.mailbox, ""), fn.coalesce(Row.symptoms, ""))
-    _JOB = (
+    _JOB = (  # From the mail's id on, in the order of the fields of `Job`.
         Row.select(StoredMail.recipients, *_RECIPIENT, Row.crashes, _raw(Row.subject), StoredMail.id)
         .select_extend(StoredMail.message_id, StoredMail.accepted, StoredMail.size, StoredMail.eight_bit)
         .select_extend(StoredMail.is_report, StoredMail.head, StoredMail.body)
@@ -3427,52 +3485,59 @@ class Departures(Entries):
         """
         self.router.refresh()
         jobs: list[Job] = []
-        mails = self._read_mail(lane, sender, id, count)
-        is_cut_short = len(mails) == count or bool(self._damaged)
-        for recipients, first, name, mailbox, symptoms, crashes, subject, *mail in mails:
-            job, rows = Job({}, sender, decoded(subject), *mail), [(first, name, mailbox, symptoms)]
+        if id is None and time.monotonic() - self._met_damage > 60:
+            mails = self._next_mails(lane, sender, count)
+            is_cut_short = len(mails) == count
+        else:
+            mails, is_cut_short = self._one_mail([id] if id else self.waiting_from(lane, sender, 1)), True
+        for recipient_count, first_id, name, mailbox, symptoms, crashes, subject, *mail in mails:
+            job, rows = Job({}, sender, decoded(subject), *mail), [(first_id, name, mailbox, symptoms)]
             job.lane, job.crashes, job.inbox = lane, crashes, self.router.inbox_for(mailbox or name)
-            is_cut_short |= recipients != 1
+            is_cut_short |= recipient_count != 1
             if is_damaged(job.head) or is_damaged(job.body):
-                self.settle({first: DAMAGED}, time.time())
+                self.settle({first_id: DAMAGED}, time.time())
                 continue
-            if recipients > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
+            if (
+                recipient_count > 1
+            ):  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
                 siblings, limit = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS, room - len(jobs)
-                rows = self._all(siblings, id=first, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
+                rows = self._all(siblings, id=first_id, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
             for row_id, name, mailbox, symptoms in rows:
                 if not self.router.can_go(name, mailbox):
-                    self._by_id(self._UNPLACE, [row_id])  # The aliases have changed.
+                    self._change(self._UNPLACE, [row_id])  # The aliases have changed.
                 elif not self.queue.redirect_to or self.router.inbox_for(mailbox or name) == job.inbox:
                     job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
             if job.rows:
                 jobs.append(job)
         return jobs, is_cut_short
 
-    def _read_mail(self, lane: str, sender: str, id: int | None, count: int) -> list[Any]:
+    def _next_mails(self, lane: str, sender: str, count: int) -> list[Any]:
         """It stops after a mail with several recipients, whose other rows come up again until they are claimed."""
-        if id is None and None not in self._damaged:
-            found = []
-            with self._touching_mail_of(None):
-                for row in self._one_by_one(self._NEXT_JOBS, {"lane": lane, "sender": sender}):
-                    found.append(row)
-                    if len(found) == count or row[0] != 1:
-                        break
-            return found
-        for each in self.waiting_from(lane, sender, 1) if id is None else [id]:
-            if each in self._damaged:
-                self.settle({each: DAMAGED}, time.time())
-                self._damaged.discard(None)
-                continue
-            with self._touching_mail_of(each):
-                return self._all(self._THIS_JOB, id=each)
+        found = []
+        try:
+            for row in self._one_by_one(self._NEXT_JOBS, {"lane": lane, "sender": sender}):
+                found.append(row)
+                recipient_count = row[0]
+                if len(found) == count or recipient_count != 1:
+                    break
+        except Damaged as error:
+            self._met_damage = time.monotonic()
+            raise StoreError("a stored mail is damaged") from error
+        return found
+
+    def _one_mail(self, ids: list[int]) -> list[Any]:
+        """That of the row, if there is one. A row whose mail is known to be damaged is held instead."""
+        self.settle({id: DAMAGED for id in ids if id in self._damaged}, time.time())
+        for id in set(ids) - self._damaged:
+            with self._touching_mail_of(id):
+                return self._all(self._THIS_JOB, id=id)
         return []
 
     _CLAIM = _sql(_update_rows(state=State.SENDING, flight=1))
 
     def claim(self, ids: Sequence[int]) -> None:
         """Take rows in flight, so that recovery knows which rows a crash interrupted."""
-        self._by_id(self._CLAIM, ids)
-        _require_effect(self._changed == len(ids))
+        _require_effect(self._change(self._CLAIM, ids) == len(ids))
 
     _PIECE = _sql(Piece.select(Piece.data).where((Piece.mail_id == _p("mail_id")) & (Piece.start == _p("start"))))
 
@@ -3487,13 +3552,15 @@ class Departures(Entries):
 
     def fence(self, ids: Sequence[int]) -> bool:
         """Record that the dot is about to be written. False after a `hold`, `delete` or `pause` in flight."""
-        self._by_id(self._FENCE, ids)
-        if not (is_fenced := self._changed == len(ids)):
+        if not (is_fenced := self._change(self._FENCE, ids) == len(ids)):
             _require_effect(not self._by_id(self._UNFENCED, ids))
         return is_fenced
 
     def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
-        """The deletion waits for that of the transaction's other sent mail, which saves a third of its time."""
+        """Note rows as sent. `_delete_sent` deletes all such rows of a transaction together, which is a third quicker.
+
+        The trigger `deleted` copies them to the history, and `_WAS_SENT` corrects their outcome there.
+        """
         if self.queue.keep_sent or job.size > PIECE:
             self._all(self._KEEP, id=job.mail_id, time=now)
         reply = job.outcomes[ids[0]].text  # One dot has one reply.
@@ -3508,8 +3575,8 @@ class Departures(Entries):
     def _delete_sent(self) -> None:
         if sent := self._sent:
             ids, self._sent = sorted([id for _, _, _, first, last in sent for id in range(first, last + 1)]), []
-            self._by_id(self._DELETE_SENT, ids)
-            _require_effect(self._changed == len(ids) or all(row.state != State.SENDING for row in self.entries(ids)))
+            if self._change(self._DELETE_SENT, ids) < len(ids):  # An operator may have deleted some in flight.
+                _require_effect(all(row.state != State.SENDING for row in self.entries(ids)))
             self._each(self._WAS_SENT, sent)
 
     def commit(self) -> list[Event]:
@@ -3606,10 +3673,10 @@ class Placing(Departures):
             self._save([row._replace(state=State.SCHEDULED, due=row.send_after)])
             return
         turn = self._take_turns(lane, sender, row.subject, row.attempts, 1)
-        self._by_id(self._PLACE, [row.id], lane=lane, sender=sender, turn=turn)
+        self._change(self._PLACE, [row.id], lane=lane, sender=sender, turn=turn)
         self.lanes.add(lane)
         if not row.attempts:
-            self.arrivals.append((row.id, (sender, row.subject)))
+            self.newly_placed.append((row.id, (sender, row.subject)))
 
     _MAILBOXES = _sql(StoredMail.select(StoredMail.mailboxes).where(StoredMail.id == _p("id")))
     _LIVE_MAILBOXES = _sql(Row.select(_raw(fn.coalesce(Row.mailbox, Row.to_address))).where(Row.mail_id == _p("id")))
@@ -3628,7 +3695,7 @@ class Placing(Departures):
             served.update(address_key(box) for _, box in pairs)
             name, box = pairs[0] if pairs else (row.recipient, next(iter(found), ""))
             # The duplicate guard remembers a deleted row only if it was fenced, so one about to go gets a fence.
-            self._by_id(self._SET_MAILBOX, [row.id], to_address=name, mailbox=box, fenced=not pairs)
+            self._change(self._SET_MAILBOX, [row.id], to_address=name, mailbox=box, fenced=not pairs)
             added += self._add_siblings(row.id, pairs[1:])
             if not pairs:
                 why = "discarded by an alias" if box == DISCARD else "its mailbox has this mail under another name"
@@ -3659,7 +3726,7 @@ class Placing(Departures):
         return ids[1:]
 
 
-class Arrivals(Placing):
+class Accepting(Placing):
     """Mail on its way in: it is stored once, and gets a row for each recipient that does not have it already."""
 
     def lane_for(self, mail: Mail) -> str | None:
@@ -3686,7 +3753,7 @@ class Arrivals(Placing):
             self._hold_repeats(mail, ids, self.queue.repeat_limit)
         if lane:
             self.lanes.add(lane)
-            self.arrivals.append((ids[0], (mail.sender, mail.subject)))
+            self.newly_placed.append((ids[0], (mail.sender, mail.subject)))
         elif place:
             self.place(ids, mail.accepted)
         return ids[0]
@@ -3695,7 +3762,7 @@ class Arrivals(Placing):
 
     def accept_claimed(self, mail: Mail, client: str, lane: str) -> Job | None:
         """As `accept` and `claim`, but each row is written once. None, with nothing done, if a rule may apply to it."""
-        has_rules = self.queue.repeat_limit or self.queue.redirect_to or self._has_users_triggers()
+        has_rules = self.queue.repeat_limit or self.queue.redirect_to or self._has_users_triggers
         if has_rules or self._value(self._PAUSED) or self._earlier_rows(mail):
             return None
         mail_id = self._add_mail(mail)
@@ -3727,7 +3794,7 @@ class Arrivals(Placing):
         size, count, body = mail.size, len(mail.recipients), memoryview(mail.body)
         self.last_mail_size = size
         self._delete_sent()  # First, so that this mail can have their pages.
-        if size > PIECE:  # Pages that are freed and filled in one transaction need no zeros written to them.
+        if size > PIECE:  # secure_delete zeroes freed pages, unless the same transaction fills them again.
             self.release_kept(most=1)
         facts = (mail.message_id, max(mail.accepted, mail.send_after or 0), size, mail.eight_bit, mail.is_report, count)
         mailboxes = json.dumps(mail.recipients) if count > 1 else None
@@ -3764,7 +3831,7 @@ class Arrivals(Placing):
         if adopting is None:
             ids = [self._insert(self._ADD_ROW, values)]
         else:
-            self._by_id(self._ADOPT_ROW, ids := [adopting], **values)
+            self._change(self._ADOPT_ROW, ids := [adopting], **values)
             self.forget(LongText, ids)
             self.forget(Seen, ids)  # A program may give the id of a mail that has left no history.
         if len(recipients) > 1:
@@ -3827,25 +3894,26 @@ class Arrivals(Placing):
                 self._hold([row], error)
 
 
-class Store(Arrivals):
+class Store(Accepting):
     """The whole store. It adds the upkeep: what a start, new settings and the passing of time do to rows."""
 
     _IN_FLIGHT = _sql(Row.select(Row.id, Row.fenced).where(Row.state.in_(list(State)) & (Row.flight == 1)))
 
     def recover(self, now: float) -> None:
-        """Deal with the rows that the last run left in flight."""
-        self._last_turn = int(now * 10**6)  # After those of every earlier run.
+        """Deal with the rows that the previous process left in flight."""
+        self._last_turn = int(now * 10**6)  # After those of every earlier process.
         self.lanes.update(self.waiting_lanes())
         is_fenced, alone = dict(self._all(self._IN_FLIGHT)), self.notes().get("alone")
         stopped = Outcome(Verdict.UNCERTAIN, "the process stopped before it had recorded the relay's reply", Step.DOT)
         for row in self.entries(is_fenced):
-            crashes = row.crashes + (row.crashes < SUSPECT_CRASHES or alone == (row.mail_id or -row.id))
+            is_blamed = row.crashes < SUSPECT_CRASHES or alone == mail_key(row.id, row.mail_id)
+            crashes = row.crashes + 1 if is_blamed else row.crashes
             if is_fenced[row.id]:
                 self.settle({row.id: stopped}, now)
                 for relay in self.router.settings.routes.get(self.router.route(row.sender) or "", ()):
                     self.record_offer(relay.label, 1, now)
                 continue
-            self._save([after_attempt(row._replace(crashes=crashes), UNTRIED, "", "", now, self.queue)])
+            self._save([after_attempt(row._replace(crashes=crashes), UNTRIED, "", NO_LANE, now, self.queue)])
             if crashes >= GUILTY_CRASHES:
                 self._hold([row], f"the process crashed {GUILTY_CRASHES} times while handling this mail")
 
@@ -3855,7 +3923,7 @@ class Store(Arrivals):
     _AFTER_ID = _sql(Row.select(Row.id).where(Row.id > _p("id")).order_by(Row.id).limit(BATCH))
 
     def apply_settings(self) -> None:
-        """Bring the rows into line with settings that differ from those of the last run."""
+        """Bring the rows into line with settings that differ from those last in force."""
         queue, notes, routes = self.queue, self.notes(), self.router.settings.routes
         relays = {route: len(relays) for route, relays in sorted(routes.items())}
         routing = json.dumps([relays, [] if list(routes) == [ANY_SENDER] else [queue.default_from, host_name()]])
@@ -3927,7 +3995,8 @@ class Store(Arrivals):
         return sorted(id for lane in (None, *lanes) for id in self._values(self._REVIVABLE, lane=lane))
 
     def revive(self, ids: list[int], now: float) -> None:
-        self._by_id(self._REVIVE, ids, time=sql_time(int(now)))
+        """Unlike an operator's reset, this keeps `backoffs` and `symptoms`: what relays have said of a row stands."""
+        self._change(self._REVIVE, ids, time=sql_time(int(now)))
         self._record("revived", {"rows": len(ids)})
 
     _UNREPORTED = _sql(Row.select(Row.id).where(Row.report_due <= _p("now")).limit(BATCH))
@@ -3943,7 +4012,7 @@ class Store(Arrivals):
 
     def record_report(self, ids: Sequence[int], report: Mail | None) -> None:
         queued = self.entries([self.accept(report, f"report:{ids[0]}")]) if report else []
-        self._by_id(self._REPORTED, ids, report_id=queued[0].mail_id if queued else 0)
+        self._change(self._REPORTED, ids, report_id=queued[0].mail_id if queued else 0)
 
     _LATEST_HISTORY = _sql(
         History.select(fn.unixepoch(History.time)).order_by(History.time.desc()).offset(1000).limit(1)
@@ -4121,7 +4190,7 @@ class Writer:
         if not self._waiting:
             return
         self._store.fit_wal(self._disk.spare(), self._store.last_mail_size)
-        self._store.begin()
+        self._store.begin_as_daemon()
         batch = [self._waiting.popleft()]
         while self._waiting and not (batch[0].goes_alone or self._waiting[0].goes_alone):
             batch.append(self._waiting.popleft())
@@ -4136,7 +4205,7 @@ class Writer:
             commit = functools.partial(self._commit, is_few and self._store.last_mail_size < SMALL_MAIL)
             events = commit() if is_few and self._commit_time < QUICK_COMMIT else await self._in_thread(commit)
         except Exception as error:
-            self._store.rollback()
+            self._store.abandon()
             rider.after_commit(False)
             self._fail(batch, error)
             return
@@ -4246,7 +4315,9 @@ RUN_LENGTH, LONGEST_RUN = 3, 20
 UNCERTAIN_RUN_LIMIT = 3
 EARLY_PROBES = Rate(10, HOUR)  # Refused probes that new mail may bring forward.
 RESERVED_PROBES = 3  # Of those, the last ones are kept for a new flow that comes after the stop began.
-MOST_ARRIVALS = 100  # New rows that a stop remembers.
+EARLY_PROBE_GAP, EARLY_PROBE_WITHIN = 10, 20  # Seconds since the last refusal, or else since the mail came.
+PROBE_CANDIDATES = 20  # Rows of each sender, and one more for each refused probe.
+MOST_NEW_ROWS = 100  # That a stop remembers.
 IDLE_PROBE_INTERVAL = 900
 FEWER_CONNECTIONS_FOR = 60
 SILENCE = 10  # Seconds without a reply after which a connection no longer counts as working.
@@ -4310,10 +4381,13 @@ def run_length(run: Iterable[Refused]) -> int:
 
 @dataclass(eq=False)
 class Stop:
-    """A run has shown that a relay refuses one envelope sender, or all. Only probes go there, until one is taken."""
+    """A run has shown that a relay refuses one envelope sender, or all, and so only probes go there.
+
+    It ends when a probe is taken, or when no mail needs it any more.
+    """
 
     symptom: str
-    fails_over: bool
+    fails_over: bool  # Its mail may use the next relay.
     is_slow_down: bool
     refusals: int = 0  # Of the probes that fell due by themselves.
     serial: int = 0  # Of the run's first job. Only a later job that is taken proves anything.
@@ -4321,10 +4395,10 @@ class Stop:
     probe_is_early: bool = False
     probe_at: float = 0.0
     last_refusal: float = -math.inf
-    needed_until: float = 0.0
+    needed_until: float = 0.0  # 0 until the scheduler's first look at it.
     flows: set[Flow] = dataclasses.field(default_factory=set)  # Those refused,
     domains: set[str] = dataclasses.field(default_factory=set)  # and the domains that they were for.
-    arrivals: dict[int, float] = dataclasses.field(default_factory=dict)  # The latest new rows, and when they came.
+    new_rows: dict[int, float] = dataclasses.field(default_factory=dict)  # The latest, and when they came.
     early_refusals: deque[float] = dataclasses.field(default_factory=lambda: deque(maxlen=EARLY_PROBES.limit))
 
     @classmethod
@@ -4345,22 +4419,22 @@ class Stop:
         return self.probe_at
 
     def next_probe(self) -> float:
-        if not self.arrivals:
+        if not self.new_rows:
             return self.next_usual_probe()
-        early = min(self.last_refusal + 10, min(self.arrivals.values()) + 20)
+        early = min(self.last_refusal + EARLY_PROBE_GAP, min(self.new_rows.values()) + EARLY_PROBE_WITHIN)
         if self.probe:
             early = max(early, self.probe.claimed + SILENCE)
         if len(self.early_refusals) == EARLY_PROBES.limit:
             early = max(early, self.early_refusals[0] + EARLY_PROBES.seconds)
         return min(early, self.next_usual_probe())
 
-    def note_arrival(self, id: int, now: float, *, is_promising: bool) -> None:
+    def note_new_row(self, id: int, now: float, *, is_promising: bool) -> None:
         """Let a new row bring a probe forward. More of a refused newsletter must not use up all such probes."""
         spent = sum(now - when < EARLY_PROBES.seconds for when in self.early_refusals)
-        if is_promising or spent + len(self.arrivals) < EARLY_PROBES.limit - RESERVED_PROBES:
-            self.arrivals.setdefault(id, now)
-        if len(self.arrivals) > MOST_ARRIVALS:
-            del self.arrivals[next(iter(self.arrivals))]
+        if is_promising or spent + len(self.new_rows) < EARLY_PROBES.limit - RESERVED_PROBES:
+            self.new_rows.setdefault(id, now)
+        if len(self.new_rows) > MOST_NEW_ROWS:
+            del self.new_rows[next(iter(self.new_rows))]
 
     def note(self, refused: Refused) -> None:
         self.flows.add(refused.flow)
@@ -4371,8 +4445,8 @@ class Stop:
         if self.probe:  # Its silence counts as a refusal, so that the delay grows.
             self.refuse_probe(self.probe.claimed)
         self.probe, self.probe_is_early = job, is_early
-        if self.arrivals.pop(id, None) is None and is_early:
-            self.arrivals.clear()  # None of the new rows is waiting any more.
+        if self.new_rows.pop(id, None) is None and is_early:
+            self.new_rows.clear()  # None of the new rows is waiting any more.
 
     def refuse_probe(self, now: float) -> None:
         self.last_refusal = now
@@ -4488,27 +4562,26 @@ class Relay:
         limit = rate.limit - rate.limit // 10 if yields else rate.limit
         return min(MAX_TRANSACTION_RECIPIENTS, limit - self._offered - sum(job.cost for job in self.jobs))
 
-    # Who is at fault. In these, `sender` is the envelope sender.
+    # Who is at fault
 
-    def stop_for(self, sender: str) -> Stop | None:
-        return self.stops.get(ANY_SENDER) or self.stops.get(sender)
+    def stop_for(self, envelope_sender: str) -> Stop | None:
+        return self.stops.get(ANY_SENDER) or self.stops.get(envelope_sender)
 
     def end_stop(self, key: str) -> None:
         del self.stops[key]
         self.log("relay_resumed", sender=key)
 
-    def took(self, job: Job, sender: str) -> None:
+    def took(self, job: Job, envelope_sender: str) -> None:
         """This ends the runs and stops that began before the job did."""
-        if self._failures or self._uncertain_run or not self.was_tried:  # Otherwise it is no news.
-            self.learn(News.TOOK_MAIL)
+        self.learn(News.TOOK_MAIL)
         self._last_taken = max(self._last_taken, job.serial)
         while self._unexplained and self._unexplained[0].heard < job.claimed:
             self._unexplained.popleft()
-        for key in (sender, ANY_SENDER) if self._runs or self.stops else ():
+        for key in (envelope_sender, ANY_SENDER) if self._runs or self.stops else ():
             run = self._runs.pop(key, [])
             if later := [each for each in run if each.serial > job.serial]:
                 self._runs[key] = later
-            if len(later) < len(run) and key == sender and run[0].outcome.step is Step.RCPT:
+            if len(later) < len(run) and key == envelope_sender and run[0].outcome.step is Step.RCPT:
                 symptom = run[0].outcome.symptom
                 self._disproofs[symptom] = (self._times_disproved(symptom) + 1, self._clock.monotonic())
             if key in self.stops and job.serial > self.stops[key].serial:
@@ -4525,12 +4598,13 @@ class Relay:
         if self._uncertain_run >= UNCERTAIN_RUN_LIMIT:
             self.learn(News.NEEDS_A_PAUSE, outcome)
 
-    def refused(self, job: Job, sender: str, outcome: Outcome, probed: Stop | None) -> list[Refused]:
+    def refused(self, job: Job, envelope_sender: str, outcome: Outcome, probed: Stop | None) -> list[Refused]:
         """Weigh a refusal. Return those that are now blamed on the relay, this one last, or none."""
         rows = {id: job.rows[id].mailbox for id, each in job.outcomes.items() if each.symptom == outcome.symptom}
         is_new = any(symptom_mark(self.settings.label, outcome.symptom) not in job.rows[id].symptoms for id in rows)
-        stop, now = probed or self.stop_for(sender), self._clock.monotonic()
-        refused = Refused(job.serial, job.mail_id, (job.sender, job.subject), sender, rows, outcome, is_new, now)
+        stop, now = probed or self.stop_for(envelope_sender), self._clock.monotonic()
+        flow = job.sender, job.subject
+        refused = Refused(job.serial, job.mail_id, flow, envelope_sender, rows, outcome, is_new, now)
         if stop and (probed or stop.symptom == outcome.symptom):
             stop.note(refused)
             if probed:
@@ -4538,7 +4612,7 @@ class Relay:
                 self.note_error(outcome)
                 self.log("relay_refusing", error=outcome, seconds=round(stop.probe_at - now))
             return [refused]
-        blamed = {each.serial: each for key in (sender, ANY_SENDER) for each in self._extend_run(key, refused)}
+        blamed = {each.serial: each for key in (envelope_sender, ANY_SENDER) for each in self._extend_run(key, refused)}
         if blamed:
             self._unexplained.clear()
         elif is_new:
@@ -4575,8 +4649,9 @@ class Relay:
             yield self._offers[0][0] + self.settings.rate.seconds
 
     def summary(self) -> dict[str, Any]:
-        """For operators, and for the next run."""
+        """For operators, and for the next start."""
         refusing = [stop for stop in self.stops.values() if stop.refusals or stop.early_refusals]
+        severities = [1 if self._last_taken > stop.serial else 2 for stop in refusing]  # 2: nothing was taken since.
         is_paused = self.state is Health.PAUSED and (self.jobs or self._clock.monotonic() < self.resume_at + 5)
         state = Health.UP if self.state is Health.PAUSED and not is_paused else self.state
         return {
@@ -4584,7 +4659,7 @@ class Relay:
             "state": "refusing" if refusing and state is Health.UP else state.value,
             "last_error": self.last_error or None,
             "last_error_time": sql_time(int(self.last_error_time)) if self.last_error else None,
-            "refusing": max((1 + (self._last_taken <= stop.serial) for stop in refusing), default=0),
+            "refusing": max(severities, default=0),
             "slowed": bool(is_paused) or any(stop.is_slow_down for stop in refusing),
             "stops": {key: [each.symptom, each.fails_over, each.is_slow_down] for key, each in self.stops.items()},
         }
@@ -4601,7 +4676,7 @@ class Solo(NamedTuple):
 
     until: float = 0
     waiter: object = None
-    suspect: int | None = None  # Its mail_id, or minus its id if it is not mail yet.
+    suspect: int | None = None  # Its `mail_key`.
 
 
 class Pick(NamedTuple):
@@ -4689,27 +4764,32 @@ class Scheduler:
                     break
         return None
 
+    def _is_first_choice(self, relay: Relay, lane: str, now: float) -> bool:
+        """Whether it serves the lane, and no relay before it is open and free of stops."""
+        relays = self._relays_of(lane)
+        earlier = itertools.takewhile(lambda each: each is not relay, relays)
+        return relay in relays and not any(each.is_open(now) and not each.stops for each in earlier)
+
     def _pick(self, store: Store, relay: Relay) -> Pick | None:
         """Higher priorities go first, lanes of one priority take turns, and so do a lane's senders."""
         now, waited = self._clock.monotonic(), relay.passed_over
         if self.is_paused or not (self._store.lanes and relay.is_open(now)):
             return None
-        self._note_arrivals(now)
+        self._note_new_rows(now)
         for stop in relay.stops.values():
             if stop.next_probe() <= now and (probe := self._pick_probe(store, relay, stop, now)):
                 return probe
         lanes = [] if ANY_SENDER in relay.stops else sorted(self._store.lanes)
         lanes.sort(key=lambda lane: (Lane.of(lane).rank if waited[lane] < PASSED_OVER_LIMIT else -1, -waited[lane]))
         for lane in lanes:
-            rivals = (each for each in self._relays_of(lane) if each is relay or (each.is_open(now) and not each.stops))
-            if next(rivals, None) is not relay or (room := relay.room(lane, now)) <= 0:
+            if not self._is_first_choice(relay, lane, now) or (room := relay.room(lane, now)) <= 0:
                 continue
-            sender = None
+            is_empty = True
             for sender, is_only in itertools.islice(store.senders(lane, relay.last_sender.get(lane)), SENDERS_A_LOOK):
                 if self._carrier(lane, sender, now) is relay and not self._stop_for(relay, sender):
                     return Pick(lane, sender, room, is_only and len(lanes) == 1)
-                relay.last_sender[lane] = sender
-            if sender is None:
+                relay.last_sender[lane], is_empty = sender, False
+            if is_empty and store is self._store:  # A reader does not see the rows of a commit that is under way.
                 store.lanes.discard(lane)
         return None
 
@@ -4723,35 +4803,36 @@ class Scheduler:
 
     def _pick_probe(self, store: Store, relay: Relay, stop: Stop, now: float) -> Pick | None:
         """The waiting mail least like what has been refused. A probe that new mail brought forward is new mail."""
-        ids, is_early = list(stop.arrivals), now < stop.next_usual_probe()
+        ids, is_early = list(stop.new_rows), now < stop.next_usual_probe()
         for lane, sender in itertools.islice(self._stopped_senders(store, relay, stop), SENDERS_A_LOOK):
-            ids += store.waiting_from(lane, sender, 20 + min(stop.refusals, BATCH))
-        best: list[tuple[tuple[object, ...], Pick]] = []
+            ids += store.waiting_from(lane, sender, PROBE_CANDIDATES + min(stop.refusals, BATCH))
+        candidates: list[tuple[tuple[object, ...], Pick]] = []
         for row in store.entries(dict.fromkeys(ids), "placing"):
-            lane, is_new = row.lane or "", row.id in stop.arrivals
+            lane, is_new = row.lane or "", row.id in stop.new_rows
             is_for_here = lane and self._carrier(lane, row.sender, now) is relay
             if is_for_here and self._stop_for(relay, row.sender) is stop and (room := relay.room(lane, now)) > 0:
                 likeness = int((row.sender, row.subject) in stop.flows)
                 likeness += domain_of(row.mailbox or row.recipient) in stop.domains
+                # The least wins: new if the probe is early, never offered, unlike the refused, new, seldom offered.
                 rank = (is_early and not is_new, row.attempts > 0, likeness, not is_new, row.attempts)
-                best.append((rank, Pick(lane, row.sender, room, id=row.id, stop=stop)))
-        return min(best, key=operator.itemgetter(0))[1] if best else None
+                candidates.append((rank, Pick(lane, row.sender, room, id=row.id, stop=stop)))
+        return min(candidates, key=operator.itemgetter(0))[1] if candidates else None
 
-    def _note_arrivals(self, now: float) -> None:
+    def _note_new_rows(self, now: float) -> None:
         if not any(relay.stops for relay in self.relays):
-            self._store.arrivals.clear()
-        while self._store.arrivals:
-            id, flow = self._store.arrivals.popleft()
+            self._store.newly_placed.clear()
+        while self._store.newly_placed:
+            id, flow = self._store.newly_placed.popleft()
             for relay in self._routes.get(self._router.route(flow[0]) or "", []):
                 if stop := self._stop_for(relay, flow[0]):
-                    stop.note_arrival(id, now, is_promising=flow not in stop.flows)
+                    stop.note_new_row(id, now, is_promising=flow not in stop.flows)
 
     def _note_overtaken(self, reader: Store, relay: Relay, stop: Stop) -> None:
-        """Mail that came just before a stop began is new mail too. It may be the rest of the burst that caused it."""
-        rows = [row for row in reader.never_offered(MOST_ARRIVALS) if self._clock.time() - row.since < 60]
+        """Mail of the minute before a stop began is new mail too. It may be the rest of the burst that caused it."""
+        rows = [row for row in reader.never_offered(MOST_NEW_ROWS) if self._clock.time() - row.since < 60]
         for row in sorted(rows, key=lambda row: (row.sender, row.subject) in stop.flows):
             if self._stop_for(relay, row.sender) is stop and relay in self._relays_of(row.lane or ""):
-                stop.note_arrival(row.id, self._clock.monotonic(), is_promising=False)
+                stop.note_new_row(row.id, self._clock.monotonic(), is_promising=False)
 
     def has_work(self, store: Store, relay: Relay) -> bool:
         return self._pick(store, relay) is not None
@@ -4796,7 +4877,8 @@ class Scheduler:
         relay.jobs.add(job)
         relay.last_sender[job.lane] = job.sender
         for lane in self._store.lanes:
-            relay.passed_over[lane] = 0 if lane == job.lane else relay.passed_over[lane] + 1
+            relay.passed_over[lane] += 1
+        relay.passed_over[job.lane] = 0
         for earlier in self._relays_of(job.lane):
             if earlier is relay:
                 break
@@ -4842,7 +4924,7 @@ class Scheduler:
             is_ready = any(relay.state is Health.UP and not relay.jobs for relay in self.relays)
             rows = rows[:1] if is_ready and not (self.is_paused or self.may_have_mail) else []
         suspects = [row for row in rows if row.crashes >= SUSPECT_CRASHES][:1]
-        if not (rows and self._may_start(self, -suspects[0].id if suspects else None)):
+        if not (rows and self._may_start(self, mail_key(suspects[0].id, None) if suspects else None)):
             return [], bool(placed)
         self._intake_began = self._clock.monotonic()
         self._store.claim([row.id for row in suspects or rows])
@@ -4850,7 +4932,7 @@ class Scheduler:
 
     def end_intake(self, rows: Sequence[Unplaced]) -> None:
         self._intake_began = -math.inf
-        if rows and self._solo.suspect == -rows[0].id:
+        if rows and self._solo.suspect == mail_key(rows[0].id, None):
             self._solo = Solo()
 
     # What became of a job
@@ -4871,7 +4953,7 @@ class Scheduler:
         offered = relay.settings.rate and min(len(sent) + sum(bool(each.step) for each in unsent.values()), job.cost)
         if offered:
             relay.count_offer(self._clock.monotonic(), offered)
-        failover = self._failover(relay, job.lane) if unsent else ""
+        failover = self._failover(relay, job.lane) if unsent else NO_LANE
 
         def record() -> None:
             if sent:
@@ -4879,7 +4961,7 @@ class Scheduler:
             if unsent:
                 self._store.settle(unsent, now, label, failover)
             for each in blamed:
-                self._store.strand(each.rows, symptom_mark(label, each.outcome.symptom), now)
+                self._store.undo_refusals(each.rows, symptom_mark(label, each.outcome.symptom), now)
             if offered:
                 self._store.record_offer(label, offered, now)
 
@@ -4900,7 +4982,7 @@ class Scheduler:
 
     def _failover(self, relay: Relay, lane: str) -> str:
         relays = self._routes.get(Lane.of(lane).route, [])
-        return str(Lane.of(lane)._replace(skipped=relays.index(relay) + 1)) if relay in relays[:-1] else ""
+        return str(Lane.of(lane)._replace(skipped=relays.index(relay) + 1)) if relay in relays[:-1] else NO_LANE
 
     def _log_sent(self, relay: Relay, job: Job, ids: Sequence[int], now: float) -> None:
         reply = job.outcomes[ids[0]].text
@@ -4911,10 +4993,10 @@ class Scheduler:
     # What time brings
 
     def look(self, reader: Store) -> None:
-        """Take in what other programs have done to the waiting rows."""
+        """Take in what other programs have done to the waiting rows, and end the stops that no mail needs."""
         now = self._clock.monotonic()
         self._store.lanes.update(reader.waiting_lanes())
-        self._note_arrivals(now)
+        self._note_new_rows(now)
         for relay in self.relays:
             for key, stop in list(relay.stops.items()):
                 if not stop.needed_until:  # This is the first look at it.
@@ -4946,25 +5028,23 @@ class Scheduler:
                 chores.append(Chore(waiting, functools.partial(self._spend_try, relays[0])))
         is_short = shortfall and shortfall > reader.free_bytes()
         kept_for = 0 if is_short else max(store.queue.keep_sent, 5)
-        chores.append(
-            self._forgetting(Kept, kept_for, most=5 if shortfall else 50)
-        )  # Their zeros take room in the WAL.
+        most = 5 if shortfall else 50  # secure_delete zeroes each freed page, which takes room in the WAL.
+        chores.append(self._forgetting(Kept, kept_for, most))
         if is_short:
             chores.append(Chore(Store.history_to_spare, functools.partial(store.forget, History)))
         found = [chore for chore in chores if chore.find(reader)]
         # Nothing is given up or purged before each relay has been tried, and what an outage failed has been revived.
-        if revival.find(reader):
-            return [*found, revival]
+        if is_reviving := bool(revival.find(reader)):
+            found.append(revival)
         if self._clock.monotonic() >= self._next_poll and all(relay.was_tried for relay in self.relays):
-            polled = [chore for chore in self._polled_chores() if chore.find(reader)]
-            self._next_poll = 0 if polled else self._clock.monotonic() + store.queue.poll_interval
+            retries = [] if is_reviving else [self._waking(State.DEFERRED), self._waking(State.FAILED)]
+            polled = [chore for chore in (*retries, *self._purges()) if chore.find(reader)]
+            self._next_poll = 0 if polled or is_reviving else self._clock.monotonic() + store.queue.poll_interval
             found += polled
         return found
 
-    def _polled_chores(self) -> Iterator[Chore]:
+    def _purges(self) -> Iterator[Chore]:
         queue = self._store.queue
-        yield self._waking(State.DEFERRED)
-        yield self._waking(State.FAILED)
         yield self._forgetting(Seen, queue.duplicate_window)
         yield self._forgetting(Repeat, queue.repeat_limit.seconds if queue.repeat_limit else 0)
         yield self._forgetting(Offer, max((each.settings.rate or Rate(0, 0)).seconds for each in self.relays))
@@ -5009,7 +5089,7 @@ _is_obsolete_tls = re.compile(
 _REPLY_LINE = re.compile(r"([2-5]\d\d)(?:([ -])(.*))?", re.DOTALL | re.ASCII)
 
 
-@functools.lru_cache(maxsize=32)  # Relays repeat themselves: 4% on the `recipients` benchmark.
+@functools.lru_cache(maxsize=32)  # Relays repeat themselves. It is 4% quicker for mail to 50 recipients.
 def _reply_line(line: bytes) -> tuple[Reply, bool]:
     """The line as a reply of its own, and whether another line continues it."""
     text = line.rstrip(b"\r").decode(errors="replace")
@@ -5605,7 +5685,7 @@ class Renderer:
                 raise BadMail(f"{address} needs SMTPUTF8, which the relay does not offer")
             return address
 
-        sender = NULL_SENDER if job.is_report and connection.takes_null_sender else job.sender
+        sender = NULL_SENDER if job.uses_null_sender and connection.takes_null_sender else job.sender
         job.mail_from, job.rcpt_to = carried(self.router.envelope_sender(sender, connection.relay.rewrite_from)), {}
         for id, row in job.rows.items():
             try:
@@ -5771,8 +5851,9 @@ class Worker:
                 return
             self._dispatcher.finish(self.relay, job)
             self._job, self._follower = self._follower, None
-            is_spent = connection.announced is not self._job and connection.announced is not None
-            if self.is_retired or is_spent or not connection.is_usable or not self.relay.is_open(time.monotonic()):
+            if connection.announced not in (None, self._job):  # The envelope of a follower that has been handed back.
+                return
+            if self.is_retired or not connection.is_usable or not self.relay.is_open(time.monotonic()):
                 return
 
     async def _wait_for_job(self, connection: Connection) -> Job | None:
@@ -5789,20 +5870,20 @@ class Worker:
         if job.rcpt_to:
             outcomes = await connection.send(job, functools.partial(self._fence, connection, job))
             for id, address in job.rcpt_to.items():
-                if outcome := self._weigh(connection, job, outcomes[address]):
+                if outcome := self._final_outcome(connection, job, outcomes[address]):
                     job.outcomes[id] = outcome
             job.was_attempted, job.content = True, ()
         return len(job.outcomes) == len(job.rows)
 
-    def _weigh(self, connection: Connection, job: Job, outcome: Outcome) -> Outcome | None:
+    def _final_outcome(self, connection: Connection, job: Job, outcome: Outcome) -> Outcome | None:
         """None asks for another go at once, on a new connection."""
         if outcome.verdict is Verdict.DISCONNECTED:
             return outcome._replace(verdict=Verdict.TEMPORARY) if job.was_attempted and not self.is_retired else None
         if outcome.code >= 500 and not job.mail_from and job.sender != NULL_SENDER:  # A report.
             self._account.refuses_null_sender |= outcome.step is not Step.RCPT  # There, the recipient may be at fault.
-            job.is_report = False  # So that it goes with a sender.
+            job.uses_null_sender = False
             return None
-        if outcome.code == 432:
+        if outcome.code == 432:  # Too many connections.
             connection.abort()
             if self._dispatcher.use_fewer_connections(self.relay, outcome):
                 self._return_follower()  # Or this worker would connect again for its sake.
@@ -5887,7 +5968,7 @@ class Dispatcher:
     def accept(self, mail: Mail, client: str) -> int:
         """Store a client's mail. If no other waits and a worker is free, it is claimed as it is written.
 
-        That is a tenth quicker on the benchmark's `one-reuse` row, and a fifth on `recipients`.
+        In the benchmark, that is a tenth quicker for one client, and a fifth for mail to 50 recipients.
         """
         lane = None if self._scheduler.may_have_mail else self._store.lane_for(mail)
         relay = self._scheduler.free_relay(lane, len(mail.recipients)) if lane else None
@@ -5935,11 +6016,12 @@ class Dispatcher:
     def _add_worker(self, relay: Relay, *, only_as_probe: bool = False) -> None:
         """Until one connection works there is only one attempt, so that a wrong password is not tried ten times."""
         workers, now = self._workers[relay], time.monotonic()
-        heard = [worker for worker in workers if not worker.is_silent]
-        connected = sum(worker.is_connected for worker in heard)
-        may_grow = relay.state is Health.UP and len(workers) < relay.connections(now) and len(heard) < 2 * connected
+        responsive = [worker for worker in workers if not worker.is_silent]
+        may_double = len(responsive) < 2 * sum(worker.is_connected for worker in responsive)
+        may_grow = relay.state is Health.UP and self._may_add(relay) and may_double and not only_as_probe
         has_place = len(workers) < relay.settings.connections and now > relay.crowded_at + SILENCE
-        if relay in self._accounts and (not workers or (has_place and not heard) or (may_grow and not only_as_probe)):
+        replaces_silent = has_place and not responsive
+        if relay in self._accounts and (not workers or replaces_silent or may_grow):
             worker = Worker(relay, self._accounts[relay], self._renderer, self)
             workers.add(worker)
             worker.task = self._tasks.create_task(worker.run())
@@ -6134,7 +6216,7 @@ class Cycle:
                 relay.try_now()
 
     def changed_notes(self) -> dict[str, object]:
-        """What `status` and the next run need to know."""
+        """What `status` and the next start need to know."""
         notes = self.exchange_notes(self._notes)
         return {name: value for name, value in notes.items() if self._notes.get(name) != value}
 
@@ -6166,7 +6248,7 @@ LOGIN_FAILURES_PER_CONNECTION = 3
 _HTTP_WORDS = ("GET", "POST", "PUT", "OPTIONS", "CONNECT", "HOST:")
 _has_status = re.compile(r"3\d\d |\d{3} \d\.\d").match
 _PATH = re.compile(r'<((?:[^<>"]++|"(?:\\.|[^"\\])*+")*+)(?:>+|$)')
-_is_bare_path = re.compile(r'(FROM|TO):<([^<>"@ ][^<>" ]*+)>').fullmatch  # The usual form: 4% on `reuse`.
+_is_bare_path = re.compile(r'(FROM|TO):<([^<>"@ ][^<>" ]*+)>').fullmatch  # The usual form: 4% quicker on a burst.
 _ENVELOPE_PARAMETERS = {"FROM": {"SIZE", "BODY", "SMTPUTF8", "AUTH", "RET", "ENVID"}, "TO": {"NOTIFY", "ORCPT"}}
 
 
@@ -6323,7 +6405,7 @@ class Ingress:
         self.loop = asyncio.get_running_loop()
         self.sessions: set[Session] = set()
         self.is_stopping = False
-        self.tls_context: ssl.SSLContext | None = None
+        self._kept_context: ssl.SSLContext | None = None  # A tls: listener keeps the object that it began with.
         self._certificate_stamp: object = None
         self._failed_logins = FailedLogins()
         self._servers: list[asyncio.AbstractServer] = []
@@ -6333,7 +6415,8 @@ class Ingress:
         self.settings, self.max_size, self.hostname = settings.ingress, settings.queue.max_size, settings.hostname
         self.is_allowed = functools.lru_cache(1024)(self._is_allowed)
         fresh = server_tls_context(settings.ingress)
-        self.tls_context = fresh and (self.tls_context or fresh)  # A tls: listener keeps the object that it began with.
+        self._kept_context = self._kept_context or fresh
+        self.tls_context = self._kept_context if fresh else None
 
     async def serve(self, listener: socket.socket, *, tls: bool) -> None:
         def new_session() -> Session:
@@ -6485,7 +6568,7 @@ class Session(aiosmtpd.smtp.SMTP):
     def _answer_lone_command(self, line: bytes) -> bool:
         """The one fast path: until a client pipelines, or says anything else, it does without aiosmtpd's loop.
 
-        With that loop alone, the benchmark's `connect` row is 29% slower, `recipients` 24% and `one-connect` 16%.
+        In the benchmark, that loop alone is 29% slower with a connection for each mail, and 24% with 50 recipients.
         """
         answer = _LONE_COMMANDS.get(line[:5].upper().rstrip())
         if not answer or line.find(b"\n", 0, MAX_COMMAND) != len(line) - 1 or self._link.get_write_buffer_size():
@@ -6954,7 +7037,7 @@ def _search(pattern: str, text: bytes | None) -> bool:
 
 
 class Views(Store):
-    """It only reads."""
+    """The operators' queries."""
 
     def __init__(self, router: Router, *, has_lock: bool = False, patience: float = 30) -> None:
         super().__init__(router, has_lock=has_lock, patience=patience)
@@ -7126,8 +7209,7 @@ class Admin(Views):
             with self.transaction():
                 began = time.monotonic()
                 for id in ids[at : at + BATCH]:  # A statement keeps a copy in memory of each page that it changes.
-                    self._by_id(statement, [id])
-                    changed += self._changed
+                    changed += self._change(statement, [id])
             time.sleep(max((time.monotonic() - began) / 2, 0.003))  # The daemon's turn at the lock.
         return changed
 
@@ -7398,6 +7480,12 @@ class Metrics:
         LOG.add([event for event in events if event.fields])
 
     def collect(self) -> Iterator[Metric]:
+        with self._views.lock:
+            survey = self._views.survey()
+        return itertools.chain(self.describe(), self._gauges(survey))
+
+    def describe(self) -> Iterator[Metric]:
+        """Those that need no query. The registry learns their names by this method."""
         for event, (name, meaning) in COUNTERS.items():
             yield CounterMetricFamily(f"mailqueued_{name}", meaning, self.counts[event])
         rejected = {reason.value: self.notes.get(f"count rejected {reason}", 0) for reason in Rejection}
@@ -7409,9 +7497,6 @@ class Metrics:
         yield HistogramMetricFamily("mailqueued_delivery_seconds", meaning, buckets, self._latency_sum)
         versions = {"version": __version__, "python": platform.python_version(), "sqlite": apsw.sqlite_lib_version()}
         yield InfoMetricFamily("mailqueued_build", "Always 1.", versions)
-        with self._views.lock:
-            survey = self._views.survey()
-        yield from self._gauges(survey)
 
     def _gauges(self, survey: Survey) -> Iterator[Metric]:
         relays = {each["name"]: each for each in survey.relays}
@@ -7553,7 +7638,7 @@ def reporting(store: Store) -> Chore:
     def report(ids: list[int]) -> None:
         by_mail = defaultdict(list)
         for row in store.entries(ids):
-            by_mail[row.mail_id or -row.id].append(row)
+            by_mail[mail_key(row.id, row.mail_id)].append(row)
         for rows in by_mail.values():
             failed, mail = [row for row in rows if row.state == State.FAILED], None
             head = store.head(rows[0]) or make_field("Subject", printable(rows[0].subject[:MAX_LINE]))[1]
@@ -7731,8 +7816,8 @@ def dns_record(settings: DkimSettings) -> str:
 # OAUTH: access tokens for XOAUTH2, the refresh token that providers rotate, and the sign-in that gets the first.
 # ======================================================================================================================
 
-# Refresh tokens that could not be stored, by their file and by the token on disk. They must outlast a reload.
-_UNSTORED_TOKENS: dict[Path, dict[str, str]] = defaultdict(dict)
+# What could not be written to each token file, and when. It must outlast a reload, which may make new `Tokens`.
+_UNSTORED_TOKENS: dict[Path, tuple[float, dict[str, str]]] = {}
 
 
 class Tokens:
@@ -7751,7 +7836,6 @@ class Tokens:
         self._token, self._renew_at = "", 0.0
         self._fetch: asyncio.Task[str] | None = None
         self._used: tuple[str, str] | None = None  # The client secret and refresh token, as last read or rotated.
-        self._unstored = _UNSTORED_TOKENS[self._file]
 
     def _configured(self) -> str:
         oauth = self._oauth
@@ -7765,18 +7849,16 @@ class Tokens:
         if found.st_uid not in (os.geteuid(), like.st_uid) or found.st_mode & (0o002 if is_shared_volume else 0o022):
             raise PermissionError("it must be a folder that only the service's user can write")
 
-    def _on_disk(self) -> str:
-        """The configured refresh token, or the stored one that has replaced it."""
-        configured, stored = self._configured(), {}
+    def _secrets(self) -> tuple[str, str]:
+        configured, stored, written = self._configured(), {}, 0.0
         with contextlib.suppress(OSError, ValueError):
             self._check_folder()
             with open(os.open(self._file, os.O_RDONLY | os.O_NOFOLLOW)) as file:
-                stored = json.load(file)
-        return str(stored.get(_digest(configured).hex(), configured))
-
-    def _secrets(self) -> tuple[str, str]:
+                stored, written = json.load(file), os.fstat(file.fileno()).st_mtime
+        when, unstored = _UNSTORED_TOKENS.get(self._file, (0.0, {}))
+        newest = unstored if when > written else stored  # `authorize` may have stored one since.
         client_secret = relay_secret(Step.TOKEN, self._oauth.client_secret, self._oauth.client_secret_file)
-        return client_secret, self._unstored.get(token := self._on_disk(), token)
+        return client_secret, newest.get(_digest(configured).hex(), configured)
 
     @contextlib.contextmanager
     def _locked(self, *, must: bool) -> Iterator[None]:
@@ -7801,14 +7883,14 @@ class Tokens:
         return f"a new refresh token cannot be kept in {self.folder}: {describe(error)}; {advice}"
 
     def _store(self, refresh_token: str) -> None:
-        self._unstored.clear()
-        self._unstored[self._on_disk()] = refresh_token
+        entry = {_digest(self._configured()).hex(): refresh_token}
         try:
             self._check_folder()
             with replacing(self._file, self.folder) as new:
-                new.write(json.dumps({_digest(self._configured()).hex(): refresh_token}).encode())
-            self._unstored.clear()
+                new.write(json.dumps(entry).encode())
+            _UNSTORED_TOKENS.pop(self._file, None)
         except OSError as error:
+            _UNSTORED_TOKENS[self._file] = time.time(), entry
             if self._must_store:
                 raise no_service(Step.TOKEN, self._cannot_store(error)) from None
             log("error", doing="storing a refresh token", error=self._cannot_store(error))
@@ -8638,7 +8720,7 @@ def listen(endpoint: Endpoint, key: str, inherited: dict[str, socket.socket]) ->
             return socket.create_server((endpoint.host, endpoint.port), family=family, backlog=1024)
         with socket.socket(socket.AF_UNIX) as caller:
             if Path(endpoint.host).is_socket() and caller.connect_ex(endpoint.host):
-                os.unlink(endpoint.host)  # Left by an earlier run.
+                os.unlink(endpoint.host)  # Left by an earlier process.
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(endpoint.host)
         os.chmod(endpoint.host, 0o666)  # Any local user may send mail. The folder's mode can narrow that.
@@ -8703,7 +8785,7 @@ class Daemon:
         reader = self._reader = resources.enter_context(contextlib.closing(Store(router, patience=0.05)))
         self._views: list[Admin] = []
         self._resources = resources
-        self.metrics, self._large_mail = Metrics(self._open_views(router)), LargeMail()
+        self.metrics, self._large_mail = Metrics(self._open_admin(router)), LargeMail()
         writer = self._writer = Writer(store, disk, self.metrics.publish)
         scheduler = self._scheduler = Scheduler(store, time, self.metrics.publish)
         dispatcher = self._dispatcher = Dispatcher(scheduler, store, writer, tasks)
@@ -8731,7 +8813,7 @@ class Daemon:
             os.pwrite(lock, b"%-10d\n" % os.getpid(), 0)
         return lock
 
-    def _open_views(self, router: Router) -> Admin:
+    def _open_admin(self, router: Router) -> Admin:
         """A connection for a thread, which may outlive the daemon's tasks. Its lock is never released once closing."""
         self._views.append(views := self._resources.enter_context(contextlib.closing(Admin(router))))
         views.live_relays = self._views[0].live_relays
@@ -8766,7 +8848,7 @@ class Daemon:
         self._dispatcher.configure({relay: self._accounts[key] for relay, key in keys.items()}, renderer)
         self._share_relays()
         if not self._notifier and settings.notify != NotifySettings():
-            self._notifier = Notifier(self._open_views(router))
+            self._notifier = Notifier(self._open_admin(router))
 
     def _share_relays(self) -> list[dict[str, Any]]:
         relays = [relay.summary() for relay in self._scheduler.relays]
@@ -8863,7 +8945,7 @@ class Daemon:
             if kind == "metrics":
                 serve_http(self.metrics.app(self._seconds_stalled), listener.dup())
             elif kind == "web":
-                serve_http(WebPage(self._open_views(self._store.router)).app, listener.dup())
+                serve_http(WebPage(self._open_admin(self._store.router)).app, listener.dup())
             else:
                 await self._ingress.serve(listener, tls=kind == "tls")
         log("ready", version=__version__, database=self._store.path, pid=os.getpid())

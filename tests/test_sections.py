@@ -33,7 +33,19 @@ IO_NAMES = {
 }
 IO_NAMES |= {"apsw", "log", "log_error", "LOG", "Writer", "Disk"}
 CLOCK_NAMES = {"time", "datetime"}
-FEATURE_WORDS = {"views", "admin", "metrics", "prometheus", "notifier", "notify", "dkim", "oauth", "web", "bottle", "waitress"}
+FEATURE_WORDS = {
+    "views",
+    "admin",
+    "metrics",
+    "prometheus",
+    "notifier",
+    "notify",
+    "dkim",
+    "oauth",
+    "web",
+    "bottle",
+    "waitress",
+}
 
 
 def section_of(node):

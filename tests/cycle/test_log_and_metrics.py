@@ -59,3 +59,10 @@ def test_every_series_exists_before_any_mail(daemon, relay):
     assert daemon.metric("accepted_total") == 3
     assert daemon.metrics().keys() == before.keys()
     assert daemon.get("/healthz")[0] == 200
+
+
+def test_a_scrape_can_ask_for_one_counter(daemon):
+    daemon.wait_for_event("sent", id=daemon.send())
+    status, text = daemon.get("/metrics?name[]=mailqueued_sent_total")
+    assert status == 200
+    assert [line for line in text.splitlines() if not line.startswith("#")] == ["mailqueued_sent_total 1.0"]

@@ -73,6 +73,19 @@ def test_damage_in_one_mail_holds_that_mail_and_no_other(daemon, relay, submit, 
     assert sorted(relay.recipients) == ["after@example.org", "before@example.org", "new@example.org"]
 
 
+def test_several_damaged_mails_in_a_row_stop_no_other(daemon, relay):
+    daemon.run("pause")
+    text = LINE * 300 + f"{MARK}\n" * 3 + LINE * 300
+    bodies = {"a": text, "b": text, "c": LINE, "d": text, "e": LINE}
+    ids = {name: daemon.send(to=f"{name}@example.org", body=body) for name, body in bodies.items()}
+    daemon.stop()
+    daemon.run("resume")
+    damage_marked_text(daemon, "noise")
+    daemon.start().wait_for_event("sent", count=2)
+    daemon.wait_for(lambda: [row["id"] for row in daemon.rows(state="held")] == [ids[name] for name in "abd"])
+    assert sorted(relay.recipients) == ["c@example.org", "e@example.org"]
+
+
 def assert_it_exits_with_advice(daemon):
     assert daemon.start(wait=False).wait_exit() > 0
     assert "Traceback" not in daemon.log()

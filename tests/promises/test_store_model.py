@@ -91,7 +91,7 @@ class Queue(RuleBasedStateMachine):
         self.folder.cleanup()
 
     def commit(self, operation, *arguments):
-        self.store.begin()
+        self.store.begin_as_daemon()
         result = operation(*arguments)
         self.store.commit()
         return result
@@ -240,7 +240,7 @@ class Queue(RuleBasedStateMachine):
     @rule()
     def blame_the_relay(self):
         """A run gives back the try that a refusal spent, unless someone may have acted on the failure."""
-        self.commit(self.store.strand, list(self.rows), "", self.now)
+        self.commit(self.store.undo_refusals, list(self.rows), "", self.now)
         for row in self.in_state("queued", "deferred", "failed").values():
             if not row.outage and not (row.state == "failed" and self.now - row.tried_at > RECENT_FAILURE):
                 row.tries = row.tries - 1 if row.state == "deferred" else 0

@@ -173,7 +173,7 @@ class Simulation:
     # The cycle and the intake
 
     def _write(self, operation, *arguments, **keywords):
-        self.store.begin()
+        self.store.begin_as_daemon()
         result = operation(*arguments, **keywords)
         self.store.commit()
         self._active = self.now

@@ -140,3 +140,18 @@ def test_no_mail_fails_when_refusals_begin_among_jobs_that_overtake_each_other(s
     relay.trouble = None
     sim.run(20)
     assert deliveries(copies) == [1] * 50
+
+
+def test_new_mail_does_not_pass_mail_whose_claim_a_failed_commit_has_undone(simulate):
+    sim = simulate(provider := Provider("main", connections=2))
+    sim.submit()
+    sim.run(1)
+    (relay,), provider.connected_until = sim.scheduler.relays, 0
+    first = sim.submit()
+    sim.store.begin_as_daemon()
+    (job,) = sim.scheduler.claim(relay, 2)
+    sim.store.abandon()
+    sim.scheduler.unclaim(relay, job)
+    provider.connected_until = sim.now + 10
+    second = sim.submit()
+    assert [sim.states()[copy.id] for copy in first + second] == ["queued", "queued"]
