@@ -50,7 +50,7 @@ Some words:
     stranded    refused through the relay's fault, and so queued again with no try spent
     probe       a mail let through a stop, or a connection made with no mail, to see whether the relay works
     revive      to give back the tries that an outage has spent
-    pause       an operator's stops all sending. A relay's, `Health.PAUSED`, is a slow-down that ends by itself
+    pause       an operator's pause halts all sending. A relay's pause is a slow-down that ends by itself
 
 The daemon's tasks, on one event loop, and its threads:
 
@@ -74,7 +74,7 @@ The sections, in layers. Each uses only those above it, so the engine knows noth
 A new setting is a field of a class such as `QueueSettings`; see also NEED_A_RESTART. If it changes what becomes of
 waiting rows, its effect belongs in the policy section, and `Store.apply_settings` must notice a change. A provider's
 wording goes in ACCOUNT_HINTS or MAILBOX_HINTS. A new command is a function like `list_rows`, and a line in
-`argument_parser`.
+`argument_parser`; one that changes rows as `hold` does is an entry in MOVES, _CHANGES and CHANGE_COMMANDS instead.
 """
 
 # ======================================================================================================================
@@ -141,9 +141,8 @@ class SendmailCall:
         return heard.rstrip().rpartition(b"\n")[2]
 
 
-_called_as = [sys.argv[0].rpartition("/")[2].removesuffix(".py"), *sys.argv[1:]]
-if _called_as[0] == "mailqueued":
-    del _called_as[0]
+PROGRAM = sys.argv[0].rpartition("/")[2].removesuffix(".py")  # The name that we were called by.
+_called_as = sys.argv[1:] if PROGRAM == "mailqueued" else [PROGRAM, *sys.argv[1:]]
 EARLY_CALL = SendmailCall() if _called_as[:1] == ["sendmail"] else None
 if EARLY_CALL and EARLY_CALL.hand_over(_called_as[1:]):
     posix._exit(0)
@@ -1907,6 +1906,7 @@ def seven_bit_message(head: bytes, body: bytes) -> tuple[bytes, Iterable[Bytes]]
 # ======================================================================================================================
 
 MAX_ALIAS_DEPTH = 50
+IS_LOCAL = "is a local name"
 MAX_NAMED_ORIGINALS = 500  # In X-Original-To. Providers refuse a huge header.
 
 
@@ -2048,7 +2048,7 @@ class Router:
         if name is None or (is_final and name in path and (name == path[-1] or name.startswith("@"))):
             is_known = is_final or local_name(address) is None or self._queue.redirect_to
             advice = f'give "{local_name(address)}" or "*" an address under [aliases], then retry'
-            yield address, "" if is_known else f"{address} is a local name; {advice}"
+            yield address, "" if is_known else f"{address} {IS_LOCAL}; {advice}"
         elif name in path or len(path) > MAX_ALIAS_DEPTH:
             # `root: root, ops@example.com` asks for a local copy as well, and there are no local mailboxes.
             if name != path[-1] or len(set(self.aliases[name])) == 1:
@@ -2702,7 +2702,7 @@ _TRIGGERS = {
         AFTER DELETE ON email_mail WHEN old.size > {PIECE}
         BEGIN DELETE FROM email_piece WHERE mail_id = old.id; END""",
 }
-_GUARDS = ("id_given", "inserted", "updated", "reset", "edited")  # The triggers that act only on outside writes.
+_FOR_OUTSIDE_WRITES = ("id_given", "inserted", "updated", "reset", "edited")  # Ours never set these off.
 
 _PRAGMAS = {
     "synchronous": 2,  # FULL. With less, a power cut could undo a 250 or a fence.
@@ -2755,11 +2755,11 @@ def _raw(column: Any) -> Any:
     return fn.substr(peewee.Cast(column, "BLOB"), 1, PIECE)
 
 
-def _text(column: Any) -> Any:
+def _raw_or_empty(column: Any) -> Any:
     return fn.coalesce(_raw(column), "")
 
 
-def _as_text(row: Iterable[Any]) -> list[Any]:
+def _decoded_row(row: Iterable[Any]) -> list[Any]:
     return [decoded(each) if type(each) is bytes else each for each in row]
 
 
@@ -2843,8 +2843,8 @@ class Database:
     def __init__(self, path: Path, *, has_lock: bool = False, patience: float = 30) -> None:
         self.path = path
         self._files = [f"{path}{suffix}" for suffix in ("", "-wal", "-shm", "-lock") if has_lock or suffix != "-lock"]
-        self._schema_version: int | None = None  # As `_leave_out_guards` last saw it.
-        self._has_users_triggers = True  # For all that this connection knows.
+        self._triggers_chosen_at: int | None = None  # A schema_version. None: they must be chosen again.
+        self._may_have_users_triggers = True  # Until `_choose_triggers` has looked.
         self._peewee = APSWDatabase(str(path), thread_safe=False, timeout=30, flags=apsw.SQLITE_OPEN_READWRITE)
         try:
             if has_lock:
@@ -2969,7 +2969,7 @@ class Database:
 
     def _use_triggers(self, *, stored: bool, copies: Iterable[str] = ()) -> None:
         """SQLite can switch off only all of the file's triggers at once. Temporary copies of some go on working."""
-        self._schema_version = None
+        self._triggers_chosen_at = None
         for name in _TRIGGERS:
             self._all(f"DROP TRIGGER IF EXISTS temp.copy_of_{name}")
         for name in copies:
@@ -2978,22 +2978,24 @@ class Database:
 
     @contextlib.contextmanager
     def _without_triggers(self) -> Iterator[None]:
+        """Afterwards all the file's triggers run, until `_choose_triggers` is next called."""
         self._use_triggers(stored=False)
         try:
             yield
         finally:
             self._use_triggers(stored=True)
 
-    def _leave_out_guards(self) -> None:
-        """They slow a burst by 7%, even where they do nothing. They stay if users have triggers, which must run."""
+    def _choose_triggers(self) -> None:
+        """Skip those for outside writes, which slow a burst by 7%. If users have added or changed any, run them all."""
         version = self._value("PRAGMA schema_version")
-        names = self._values("SELECT name FROM sqlite_master WHERE type = 'trigger'")
-        self._has_users_triggers = not set(names) <= {f"email_queue_{name}" for name in _TRIGGERS}
-        if self._has_users_triggers:
+        stored = self._values("SELECT sql FROM sqlite_master WHERE type = 'trigger'")
+        ours = {f"CREATE TRIGGER email_queue_{name} {trigger}" for name, trigger in _TRIGGERS.items()}
+        self._may_have_users_triggers = set(stored) != ours
+        if self._may_have_users_triggers:
             self._use_triggers(stored=True)
         else:
-            self._use_triggers(stored=False, copies=[name for name in _TRIGGERS if name not in _GUARDS])
-        self._schema_version = version
+            self._use_triggers(stored=False, copies=[name for name in _TRIGGERS if name not in _FOR_OUTSIDE_WRITES])
+        self._triggers_chosen_at = version
 
     def _all(self, sql: str, **values: Any) -> list[Any]:
         try:
@@ -3232,17 +3234,17 @@ class Transactions(Database):
     def begin_as_daemon(self) -> None:
         self.begin()
         try:
-            while self._value("PRAGMA schema_version") != self._schema_version:
+            while self._value("PRAGMA schema_version") != self._triggers_chosen_at:
                 self.rollback()  # The change of triggers must not be undone with a transaction that fails.
-                self._leave_out_guards()
+                self._choose_triggers()
                 self.begin()
-        except StoreError:
+        except Exception:
             self.rollback()
             raise
 
     def has_writes(self) -> bool:
         """Whether the transaction's commit will have anything to sync."""
-        return bool(self._sent) or self._sqlite.total_changes() > self._changes_before
+        return self._sqlite.total_changes() > self._changes_before
 
     def commit(self) -> list[Event]:
         """Make the transaction durable, and return what happened in it."""
@@ -3307,12 +3309,14 @@ class Entries(Transactions):
 
     _SINCE = fn.max(*(fn.coalesce(fn.unixepoch(each), 0) for each in (Row.created, Row.send_after, Row.reset_time)))
     _ENTRIES = _sql(
-        Row.select(Row.id, Row.state, Row.retry_count, fn.unixepoch(Row.last_try_time), _text(Row.error), Row.lane)
+        Row.select(
+            Row.id, Row.state, Row.retry_count, fn.unixepoch(Row.last_try_time), _raw_or_empty(Row.error), Row.lane
+        )
         .select_extend(Row.due, Row.backoffs, Row.attempts, Row.outage, Row.resent, Row.crashes)
         .select_extend(fn.coalesce(Row.symptoms, ""), fn.coalesce(Row.relay, ""), Row.report_due, _SINCE)
         .select_extend(fn.coalesce(fn.unixepoch(Row.send_after), 0), Row.report_id, Row.mail_id)
-        .select_extend(fn.coalesce(_PRIORITY, "normal"), _text(Row.from_address), _text(Row.to_address))
-        .select_extend(fn.coalesce(Row.mailbox, ""), _text(Row.subject), fn.coalesce(StoredMail.message_id, ""))
+        .select_extend(fn.coalesce(_PRIORITY, "normal"), _raw_or_empty(Row.from_address), _raw_or_empty(Row.to_address))
+        .select_extend(fn.coalesce(Row.mailbox, ""), _raw_or_empty(Row.subject), fn.coalesce(StoredMail.message_id, ""))
         .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
         .where(_among_ids(Row.id))
     )
@@ -3322,7 +3326,7 @@ class Entries(Transactions):
 
     def entries(self, ids: Iterable[int], move: str | None = None) -> list[Entry]:
         """Those of the rows that still exist, and are in a state that the `move` can start from."""
-        rows = (Entry._make(_as_text(row)) for row in self._by_id(self._ENTRIES, ids))
+        rows = (Entry._make(_decoded_row(row)) for row in self._by_id(self._ENTRIES, ids))
         return [row for row in rows if not move or row.state in MOVES[move]]
 
     def _save(self, rows: Sequence[Entry]) -> None:
@@ -3497,9 +3501,8 @@ class Departures(Entries):
             if is_damaged(job.head) or is_damaged(job.body):
                 self.settle({first_id: DAMAGED}, time.time())
                 continue
-            if (
-                recipient_count > 1
-            ):  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
+            if recipient_count > 1:
+                # The inbox of a redirect gets one copy, so all the rows that lead there go together.
                 siblings, limit = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS, room - len(jobs)
                 rows = self._all(siblings, id=first_id, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
             for row_id, name, mailbox, symptoms in rows:
@@ -3557,7 +3560,7 @@ class Departures(Entries):
         return is_fenced
 
     def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
-        """Note rows as sent. `_delete_sent` deletes all such rows of a transaction together, which is a third quicker.
+        """Note rows as sent. `delete_sent` deletes all such rows of a transaction together, which is a third quicker.
 
         The trigger `deleted` copies them to the history, and `_WAS_SENT` corrects their outcome there.
         """
@@ -3572,7 +3575,7 @@ class Departures(Entries):
         UPDATE email_history SET outcome = 'sent', attempts = attempts + 1, relay = ?, reply = ?,
             delivered_to = coalesce(?, delivered_to) WHERE id BETWEEN ? AND ?"""
 
-    def _delete_sent(self) -> None:
+    def delete_sent(self) -> None:
         if sent := self._sent:
             ids, self._sent = sorted([id for _, _, _, first, last in sent for id in range(first, last + 1)]), []
             if self._change(self._DELETE_SENT, ids) < len(ids):  # An operator may have deleted some in flight.
@@ -3580,7 +3583,7 @@ class Departures(Entries):
             self._each(self._WAS_SENT, sent)
 
     def commit(self) -> list[Event]:
-        self._delete_sent()
+        self.delete_sent()
         return super().commit()
 
     _ADD_OFFER = _sql(Offer.insert(**_ps("time", "relay", "recipients")))
@@ -3762,7 +3765,7 @@ class Accepting(Placing):
 
     def accept_claimed(self, mail: Mail, client: str, lane: str) -> Job | None:
         """As `accept` and `claim`, but each row is written once. None, with nothing done, if a rule may apply to it."""
-        has_rules = self.queue.repeat_limit or self.queue.redirect_to or self._has_users_triggers
+        has_rules = self.queue.repeat_limit or self.queue.redirect_to or self._may_have_users_triggers
         if has_rules or self._value(self._PAUSED) or self._earlier_rows(mail):
             return None
         mail_id = self._add_mail(mail)
@@ -3793,7 +3796,7 @@ class Accepting(Placing):
     def _add_mail(self, mail: Mail) -> int:
         size, count, body = mail.size, len(mail.recipients), memoryview(mail.body)
         self.last_mail_size = size
-        self._delete_sent()  # First, so that this mail can have their pages.
+        self.delete_sent()  # First, so that this mail can have their pages.
         if size > PIECE:  # secure_delete zeroes freed pages, unless the same transaction fills them again.
             self.release_kept(most=1)
         facts = (mail.message_id, max(mail.accepted, mail.send_after or 0), size, mail.eight_bit, mail.is_report, count)
@@ -4152,7 +4155,7 @@ class Writer:
 
     def _submit(self, operation: Operation) -> asyncio.Future[Any]:
         self._waiting.append(operation)
-        if operation.has_client or len(self._waiting) == 1:
+        if (operation.has_client or len(self._waiting) == 1) and not self._wanted.is_set():
             self._schedule()
         return operation.future
 
@@ -4201,6 +4204,7 @@ class Writer:
                     operation.result = operation.call()
             if not batch[0].goes_alone:
                 rider.before_commit()
+            self._store.delete_sent()  # Here, as in the thread each of its statements would wait for the GIL.
             is_few = len(batch) <= SMALL_BATCH
             commit = functools.partial(self._commit, is_few and self._store.last_mail_size < SMALL_MAIL)
             events = commit() if is_few and self._commit_time < QUICK_COMMIT else await self._in_thread(commit)
@@ -6208,7 +6212,7 @@ class Cycle:
     def _read_notes(self) -> None:
         before, self._notes = self._notes, self.reader.notes()
         is_paused = bool(self._notes.get("paused"))
-        if before and is_paused != self.scheduler.is_paused:
+        if is_paused != bool(before.get("paused")):
             log("paused" if is_paused else "resumed")
         self.scheduler.is_paused = is_paused
         if before and before.get("resets") != self._notes.get("resets"):
@@ -6270,7 +6274,8 @@ def parse_path(keyword: str, argument: str) -> tuple[str, dict[str, str]]:
         path = path.partition(":")[2] or path
     parameters = {}
     for word in rest.split():
-        name, _, parameters[name] = word.upper().partition("=")
+        name, _, value = word.upper().partition("=")
+        parameters[name] = value
         if name not in _ENVELOPE_PARAMETERS[keyword]:
             raise BadMail(f"unknown parameter {name[:50]!r}", Rejection.ADDRESS, "555 5.5.4")
     return (NULL_SENDER if keyword == "FROM" and not path else parse_address(path)), parameters
@@ -6477,7 +6482,7 @@ def _command(answer: Callable[[Session, str], str]) -> Any:
     """As aiosmtpd calls it."""
 
     async def command(session: Session, argument: str | None) -> None:
-        await session.reply(session.answer_with(answer, argument or ""))
+        await session.reply_in_group(session.answer_with(answer, argument or ""))
 
     return command
 
@@ -6505,6 +6510,7 @@ class Session(aiosmtpd.smtp.SMTP):
         self._upload: Upload | None = None  # From the 354 to the end of the data.
         self._storing: asyncio.Future[int] | None = None  # From there to the reply,
         self._early = bytearray()  # and what has arrived meanwhile.
+        self._unsaid = ""  # See `reply_in_group`.
         self._heard = time.monotonic()
         self._end_transaction()
         self.session = self._handler_coroutine = None  # Until `_start_aiosmtpd`.
@@ -6594,6 +6600,8 @@ class Session(aiosmtpd.smtp.SMTP):
         return cast(bytearray, cast(Any, self._reader)._buffer)
 
     def _say(self, reply: str) -> None:
+        if self._unsaid:
+            reply, self._unsaid = (self._unsaid + reply).removesuffix("\r\n"), ""
         if reply and not self._link.is_closing():
             self._link.write(reply.encode("ascii", "backslashreplace") + CRLF)
 
@@ -6603,6 +6611,13 @@ class Session(aiosmtpd.smtp.SMTP):
         if not reply.startswith("220"):  # Its greeting. The client has had ours.
             general = "5.5.0" if reply[0] == "5" else f"{reply[0]}.0.0"
             await self.reply(reply if _has_status(reply) else f"{reply[:4]}{general} {reply[4:]}")
+
+    async def reply_in_group(self, reply: str) -> None:
+        """While another command waits, this reply can share a write with that one's, which follows at once."""
+        if reply and b"\n" in self._unread and len(self._unsaid) < MAX_COMMAND and not self._link.is_closing():
+            self._unsaid += f"{reply}\r\n"
+        else:
+            await self.reply(reply)
 
     async def reply(self, reply: str) -> None:
         self._say(reply)
@@ -6961,6 +6976,7 @@ class Selection:
     since: float | None = None
     before: float | None = None
     anywhere: str | None = None  # In an address, the subject or the Message-ID.
+    all: bool = False  # As in --all. See `Admin.states_for`.
 
 
 def age(seconds: float) -> str:
@@ -6988,7 +7004,7 @@ def _contains(column: Any, text: str) -> Any:
     if text.isascii():
         return peewee.Function("like", ["%" + re.sub(r"[%_\\]", r"\\\g<0>", text) + "%", column, "\\"])
     forms = ({form for form in (c, c.lower(), c.upper()) if len(form) == 1} for c in text)
-    pattern = "".join("^" if "^" in each else f"[{''.join(each)}]" for each in forms)
+    pattern = "".join("^" if "^" in each else f"[{''.join(each)}]" for each in forms)  # To GLOB, [^ is a negation.
     is_not_ascii = fn.length(column) < fn.octet_length(column)  # Much quicker to tell.
     return is_not_ascii & fn.glob(f"*{pattern}*", column)
 
@@ -6997,9 +7013,11 @@ def _has_address(column: Any, text: str) -> Any:
     """A whole address or "@domain" matches only itself, so that bob@example.com does not select jimbob@example.com."""
     if "@" not in text.rstrip("@"):
         return _contains(column, text)
-    start, end = ("", fn.substr(column, -len(text))) if text.startswith("@") else (r"(?<![^\s<,;])", column)
-    is_alone = fn.lower(end) == text.lower()  # The usual case, which needs no call of Python.
-    return _contains(column, text) & (is_alone | fn.search(start + re.escape(text) + r"(?![^\s>,;])", _raw(column)))
+    is_domain = text.startswith("@")
+    is_alone = fn.lower(fn.substr(column, -len(text)) if is_domain else column) == text.lower()  # The quick case.
+    boundary = "" if is_domain else r"(?<![^\s<,;])"
+    is_in_list = fn.search(boundary + re.escape(text) + r"(?![^\s>,;])", _raw(column))
+    return _contains(column, text) & (is_alone | is_in_list)
 
 
 def _is_message_id(column: Any, text: str) -> Any:
@@ -7124,7 +7142,7 @@ class Views(Store):
     def _ids(self, query: Any) -> Sequence[int]:
         return array.array("q", (id for (id,) in self._one_by_one(*query.sql())))
 
-    def queued_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
+    def row_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
         query = Row.select(Row.id).where(_condition(selection, _ROW_COLUMNS, Row.state, Row.error, Row.created))
         return self._ids(query.order_by(Row.id.desc()).limit(newest) if newest else query.order_by(Row.id))
 
@@ -7134,9 +7152,9 @@ class Views(Store):
         return self._ids(query.order_by(History.time.desc(), History.id.desc()).limit(newest))
 
     def _read(self, columns: Mapping[str, Any], ids: Sequence[int]) -> Iterator[dict[str, Any]]:
-        selected = [fn.iif(fn.typeof(each) == "text", _text(each), each) for each in columns.values()]
+        selected = [fn.iif(fn.typeof(each) == "text", _raw_or_empty(each), each) for each in columns.values()]
         query = _sql(columns["id"].model.select(*selected).where(columns["id"] == _p("id")))
-        return (dict(zip(columns, _as_text(row), strict=True)) for id in ids for row in self._all(query, id=id))
+        return (dict(zip(columns, _decoded_row(row), strict=True)) for id in ids for row in self._all(query, id=id))
 
     def rows(self, ids: Sequence[int], *, with_text: bool = False) -> Iterator[dict[str, Any]]:
         return self._read({name: each for name, each in _ROW_COLUMNS.items() if with_text or name != "message"}, ids)
@@ -7150,7 +7168,7 @@ class Views(Store):
             return row
         raise UserError(f"no mail has the id {id}, in the queue or in `mailqueued history`")
 
-    _QUEUED_MAIL = _sql(Row.select(Row.mail_id).where(_IS_THIS_ROW))
+    _MAIL_OF_ROW = _sql(Row.select(Row.mail_id).where(_IS_THIS_ROW))
     _KEPT_MAIL = _sql(
         History.select(Kept.id)
         .join(Kept, on=Kept.id == History.mail_id)
@@ -7163,7 +7181,7 @@ class Views(Store):
         """At least so much of a row's message, or of the one that its columns stand for. None if it is gone."""
         kept_since = time.time() - self.queue.keep_sent if self.queue.keep_sent else NEVER
         with self.snapshot():
-            found = self._values(self._QUEUED_MAIL, id=id) or self._values(self._KEPT_MAIL, id=id, since=kept_since)
+            found = self._values(self._MAIL_OF_ROW, id=id) or self._values(self._KEPT_MAIL, id=id, since=kept_since)
             if not found or found[0] is None:
                 return self.columns(id).composed()[0] if found else None
             rest = (self.piece(found[0], at) or b"" for at in range(PIECE, most, PIECE))
@@ -7190,16 +7208,16 @@ class Admin(Views):
 
     @staticmethod
     def states_for(command: str, selection: Selection) -> list[str]:
-        """Uncertain mail may have been delivered, and scheduled mail was meant to wait, so they must be named."""
+        """Uncertain mail must be named by id or state. So must scheduled mail, unless a filter holds or deletes it."""
         spared = {State.UNCERTAIN}
-        if command == "release" or selection == Selection():
+        if command == "release" or selection.all or selection == Selection():
             spared.add(State.SCHEDULED)
         named = selection.states or [state for state in State if selection.ids or state not in spared]
         return [state.value for state in MOVES[command] if state in named]
 
     def ids_for(self, command: str, selection: Selection) -> Sequence[int]:
         states = self.states_for(command, selection)
-        return self.queued_ids(dataclasses.replace(selection, states=states)) if states else []
+        return self.row_ids(dataclasses.replace(selection, states=states)) if states else []
 
     def change(self, command: str, ids: Sequence[int], states: Sequence[str]) -> int:
         """Apply a command to those rows that are still in these states, in short transactions. Return their number."""
@@ -7240,7 +7258,7 @@ class Admin(Views):
         return new, ", ".join(recipients)
 
     def _original(self, row: Mapping[str, Any], address: str | None) -> Submitted:
-        if self._values(self._QUEUED_MAIL, id=row["id"]) == [None]:  # An SQL row that never became mail.
+        if self._values(self._MAIL_OF_ROW, id=row["id"]) == [None]:  # An SQL row that never became mail.
             columns = self.columns(row["id"])
             return columns._replace(to_address=address or columns.to_address).composed()
         if not (content := self.content(row["id"])):
@@ -7300,19 +7318,20 @@ class Restoration(Store):
     def take_missing(self, backup: Path) -> int:
         """Add the rows of a doubted backup that neither wait nor have finished here, and return their number."""
         self._all("ATTACH :file AS backup", file=str(backup))
-        is_same = self.notes()["origin"] == self._value("SELECT value FROM backup.queue_note WHERE name = 'origin'")
-        is_same = is_same and bool(self.notes()["origin"] or not self._all(self._CLASH))  # Format 1 had no origin.
+        origin = self.notes()["origin"]
+        theirs = self._value("SELECT value FROM backup.queue_note WHERE name = 'origin'")
+        is_same = origin == theirs and (origin or not self._all(self._CLASH))  # Format 1 had no origin.
         here, there = (dict(self._all(self._SEQUENCES.format(each))) for each in ("main", "backup"))
         # The ids of another database mean other mail, so they are moved past ours.
         row_gap, mail_gap = (0 if is_same else here.get(name, 0) for name in ("email_queue", "email_mail"))
         unknown = f"id + {row_gap} NOT IN (SELECT id FROM main.email_queue UNION ALL SELECT id FROM main.email_history)"
-        needed = f"+ {mail_gap} IN (SELECT mail_id FROM main.email_queue EXCEPT SELECT id FROM main.email_mail)"
+        missing = "(SELECT mail_id FROM main.email_queue EXCEPT SELECT id FROM main.email_mail)"
         with self._without_triggers(), self.transaction():
             self._copy_from_backup("email_text", unknown, id=row_gap)
             added = self._copy_from_backup("email_queue", unknown, id=row_gap, mail_id=mail_gap)
             self._copy_from_backup("email_history", unknown, id=row_gap, mail_id=mail_gap)
-            self._copy_from_backup("email_piece", f"mail_id {needed}", id=None, mail_id=mail_gap)
-            self._copy_from_backup("email_mail", f"id {needed}", id=mail_gap)
+            self._copy_from_backup("email_piece", f"mail_id + {mail_gap} IN {missing}", id=None, mail_id=mail_gap)
+            self._copy_from_backup("email_mail", f"id + {mail_gap} IN {missing}", id=mail_gap)
             for name, gap in (("email_queue", row_gap), ("email_mail", mail_gap)):
                 self._set_sequence(name, max(here.get(name, 0), there.get(name, 0) + gap))
         return added
@@ -7332,41 +7351,56 @@ def _opened(file: Path, settings: Settings) -> contextlib.closing[Restoration]:
     return contextlib.closing(Restoration(Router(elsewhere), has_lock=True))
 
 
-def restore(backup: Path, settings: Settings) -> tuple[int, Path | None, str]:
-    """Return the rows taken from the backup, where the replaced file is kept, and why that could not be read, if so."""
-    database, unreadable = settings.queue.database, "it is missing or empty"
+class Restored(NamedTuple):
+    rows: int  # Taken from the backup.
+    replaced: Path | None  # Where the former database is kept.
+    damage: str  # Why only the backup was used, if so.
+
+
+def restore(backup: Path, settings: Settings) -> Restored:
+    database = settings.queue.database
     if backup.stat().st_size == 0 or backup.resolve() == database:
         raise UserError(f"{backup} is not a backup; `mailqueued backup` makes one")
     database.parent.mkdir(0o700, parents=True, exist_ok=True)
     if_served = UserError(f"a daemon is serving {database}; stop it, and any socket unit, first")
     with daemon_lock(database, if_served), contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=database.parent))
-        result, merged = Path(shutil.copyfile(backup, Path(folder, backup.name))), Path(folder, "merged", "queue.db")
-        with contextlib.suppress(FileNotFoundError):  # A copy of a live database has its newest commits there.
-            shutil.copyfile(f"{backup}-wal", f"{result}-wal")
-        try:
-            with _opened(result, settings) as copy:
-                added = copy.doubt_every_row()
-        except UserError as error:
-            reason = str(error).replace(f"cannot use the database {result}: ", "").partition("; ")[0]
-            raise UserError(f"{backup} cannot be restored: {reason}") from None
+        doubted, merged, damage = Path(folder, "backup.db"), Path(folder, "merged.db"), "it is missing or empty"
+        rows = _copy_in_doubt(backup, doubted, settings)
         try:
             if database.exists() and database.stat().st_size:
-                merged.parent.mkdir()
                 # Hold the write lock until the file is replaced, so that no mail written meanwhile is left behind.
                 stack.enter_context(_opened(database, settings)).begin()
                 with _opened(database, settings) as present:
                     present.copy_to(merged)
                 with _opened(merged, settings) as copy:
-                    added, result, unreadable = copy.take_missing(result), merged, ""
+                    rows = copy.take_missing(doubted)
+                return Restored(rows, _replace_database(database, merged), "")
         except (UserError, Vetoed) as error:
-            if isinstance(error.__cause__, apsw.ConstraintError):
-                raise UserError(f"nothing was restored, as the backup's rows break a constraint: {error}") from None
-            unreadable = str(error).removesuffix(f"; {_REPAIR_ADVICE}")
-        if unreadable:
-            with _opened(result, settings) as copy:
-                copy.skip_ids()
-        return added, _replace_database(database, result), unreadable
+            if not _is_broken(error):  # Such as a newer format, or a user's constraint that the backup's rows break.
+                raise UserError(f"nothing was restored: {error}") from None
+            damage = str(error).removesuffix(f"; {_REPAIR_ADVICE}")
+        with _opened(doubted, settings) as copy:
+            copy.skip_ids()
+        return Restored(rows, _replace_database(database, doubted), damage)
+
+
+def _is_broken(error: BaseException | None) -> bool:
+    is_it = isinstance(error, apsw.CorruptError | apsw.NotADBError | apsw.SQLError)
+    return is_it or (error is not None and _is_broken(error.__cause__))
+
+
+def _copy_in_doubt(backup: Path, file: Path, settings: Settings) -> int:
+    """Copy a backup, with its mail made uncertain. Return the number of its rows."""
+    shutil.copyfile(backup, file)
+    with contextlib.suppress(FileNotFoundError):  # A copy of a live database has its newest commits there.
+        shutil.copyfile(f"{backup}-wal", f"{file}-wal")
+    try:
+        with _opened(file, settings) as copy:
+            return copy.doubt_every_row()
+    except UserError as error:
+        reason = str(error).replace(f"cannot use the database {file}: ", "").partition("; ")[0]
+        raise UserError(f"{backup} cannot be restored: {reason}") from None
 
 
 def _replace_database(database: Path, new: Path) -> Path | None:
@@ -7402,7 +7436,7 @@ LATENCY_BUCKETS = (
     *(60 * minutes for minutes in (1, 1.5, 2, 3, 4, 5, 6, 7.5, 10, 15, 20, 30, 45, 60, 120, 240, 360, 720, 1440)),
     math.inf,
 )
-UNHEALTHY_AFTER = 60  # For /healthz. Unlike STALLED_AFTER, it leaves out waits that a restart would not end.
+UNHEALTHY_AFTER = 60  # For /healthz, whose clock stops while the store is locked or full: a restart would not help.
 NOTICE_INTERVAL, HEARTBEAT_INTERVAL = 5, 60
 HTTP_TIMEOUT = 20
 
@@ -7656,14 +7690,16 @@ def _report_addresses(sender: str, router: Router) -> tuple[str, list[str]]:
     except BadMail:
         sender = ""
     queue, public = router.settings.queue, router.public_sender(sender)
-    to = [queue.bounce_to or ""]
+    named = [queue.bounce_to or ""]
     if queue.bounce_to == "sender":
-        to = [box for box, problem in router.mailboxes(sender).items() if box != sender and not problem] or [public]
+        aliased = [box for box, problem in router.mailboxes(sender).items() if box != sender and not problem]
+        named = aliased or [public]
+    to = [address for address in named if "@" in address]
     # Providers take only senders that they know, and mail that is bound to an account stays with that account.
     is_bound = router.route(sender) not in (None, ANY_SENDER)
-    authors = [public if is_bound else queue.default_from or "", public]
-    to = [address for address in to if "@" in address]
-    return next((author for author in authors if "@" in author and router.route(author)), to[0] if to else ""), to
+    known = [public] if is_bound else [queue.default_from or "", public]
+    authors = [author for author in known if "@" in author and router.route(author)]
+    return next(iter(authors + to), ""), to
 
 
 def _delivery_status(row: Entry, settings: Settings) -> str:
@@ -7820,11 +7856,16 @@ def dns_record(settings: DkimSettings) -> str:
 _UNSTORED_TOKENS: dict[Path, tuple[float, dict[str, str]]] = {}
 
 
+class Secrets(NamedTuple):
+    client_secret: str
+    refresh_token: str
+
+
 class Tokens:
     """One fetch serves all the connections to a relay.
 
     A provider's new refresh token is stored where SQL users cannot reach, with a digest of the configured one that it
-    replaces. Only `must_store` refuses to go on where that is impossible: a daemon can at least remember it.
+    replaces. If it cannot be stored, a command (`must_store`) fails, and the daemon keeps it in memory.
     """
 
     def __init__(self, relay: RelaySettings, database: Path, *, must_store: bool = False) -> None:
@@ -7835,7 +7876,7 @@ class Tokens:
         self._file = self.folder / f"{account.hex()}.json"
         self._token, self._renew_at = "", 0.0
         self._fetch: asyncio.Task[str] | None = None
-        self._used: tuple[str, str] | None = None  # The client secret and refresh token, as last read or rotated.
+        self._used: Secrets | None = None  # As last read or rotated.
 
     def _configured(self) -> str:
         oauth = self._oauth
@@ -7849,7 +7890,7 @@ class Tokens:
         if found.st_uid not in (os.geteuid(), like.st_uid) or found.st_mode & (0o002 if is_shared_volume else 0o022):
             raise PermissionError("it must be a folder that only the service's user can write")
 
-    def _secrets(self) -> tuple[str, str]:
+    def _secrets(self) -> Secrets:
         configured, stored, written = self._configured(), {}, 0.0
         with contextlib.suppress(OSError, ValueError):
             self._check_folder()
@@ -7858,7 +7899,7 @@ class Tokens:
         when, unstored = _UNSTORED_TOKENS.get(self._file, (0.0, {}))
         newest = unstored if when > written else stored  # `authorize` may have stored one since.
         client_secret = relay_secret(Step.TOKEN, self._oauth.client_secret, self._oauth.client_secret_file)
-        return client_secret, newest.get(_digest(configured).hex(), configured)
+        return Secrets(client_secret, newest.get(_digest(configured).hex(), configured))
 
     @contextlib.contextmanager
     def _locked(self, *, must: bool) -> Iterator[None]:
@@ -7882,7 +7923,7 @@ class Tokens:
         advice = "run this as the service's user or root, or set relay.oauth.token_dir"
         return f"a new refresh token cannot be kept in {self.folder}: {describe(error)}; {advice}"
 
-    def _store(self, refresh_token: str) -> None:
+    def _save_refresh_token(self, refresh_token: str) -> None:
         entry = {_digest(self._configured()).hex(): refresh_token}
         try:
             self._check_folder()
@@ -7918,15 +7959,15 @@ class Tokens:
 
     def _fetch_token(self) -> str:
         began, self._used = time.monotonic(), self._secrets()
-        if not self._used[1] and self._oauth.auth_url:
+        if not self._used.refresh_token and self._oauth.auth_url:
             raise no_service(Step.TOKEN, "there is no refresh token yet; run `mailqueued authorize`")
-        with self._locked(must=self._must_store) if self._used[1] else contextlib.nullcontext():
+        with self._locked(must=self._must_store) if self._used.refresh_token else contextlib.nullcontext():
             client_secret, refresh_token = self._used = self._secrets()
             grant = "refresh_token" if refresh_token else "client_credentials"
             answer = self._ask(grant_type=grant, refresh_token=refresh_token, scope=self._oauth.scope or "")
             if refresh_token and (successor := answer.get("refresh_token")) and successor != refresh_token:
-                self._store(str(successor))
-                self._used = client_secret, str(successor)
+                self._save_refresh_token(str(successor))
+                self._used = Secrets(client_secret, str(successor))
         stated = str(answer.get("expires_in"))
         lifetime = float(stated) if re.fullmatch(r"\d+(\.\d+)?", stated) else 600
         self._token, self._renew_at = str(answer["access_token"]), began + max(lifetime - 300, lifetime / 2)
@@ -7934,8 +7975,9 @@ class Tokens:
 
     def _ask(self, **grant: str) -> dict[str, Any]:
         """The token endpoint's answer, which has an access token."""
-        secrets = [*self._secrets(), self._token, grant.get("code", "")]
-        grant |= {"client_id": self._oauth.client_id, "client_secret": secrets[0]}
+        own = self._secrets()
+        secrets = [*own, self._token, grant.get("code", "")]
+        grant |= {"client_id": self._oauth.client_id, "client_secret": own.client_secret}
         form = {name: value for name, value in grant.items() if value}
         try:
             request = urllib.request.Request(self._oauth.token_url, urllib.parse.urlencode(form).encode())
@@ -7987,7 +8029,7 @@ class Tokens:
             answer = self._ask(grant_type="authorization_code", **grant)
             if not answer.get("refresh_token"):
                 raise UserError("the provider gave no refresh token; Microsoft needs offline_access in `scope`")
-            self._store(str(answer["refresh_token"]))
+            self._save_refresh_token(str(answer["refresh_token"]))
 
 
 def _await_redirect(listener: socket.socket, state: str) -> dict[str, str]:
@@ -8235,7 +8277,8 @@ class WebPage:
         self._admin, self._request, self._response = admin, bottle.request, bottle.response
         self._templates = {name: bottle.SimpleTemplate(text) for name, text in _TEMPLATES.items()}
         self._failed_logins = FailedLogins()
-        # Each form has a token that no other site can know. Once used, it only leads to what it led to before.
+        # Each form has a token that no other site can know. It maps to None, or to the action that the form confirms.
+        # Once used, it maps to the page that it led to.
         self._forms: dict[str, Callable[[], str] | str | None] = {}
         style = f"style-src 'sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}'"
         policy = f"default-src 'none'; {style}; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -8287,7 +8330,8 @@ class WebPage:
     def _render(self, template: str, title: str, *, then: Callable[[], str] | None = None, **values: object) -> str:
         """`then` is what the page's form confirms."""
         self._forms[token := os.urandom(16).hex()] = then
-        for old in [*list(self._forms)[:-1000], *[each for each, form in self._forms.items() if callable(form)][:-10]]:
+        unconfirmed = [each for each, form in self._forms.items() if callable(form)]  # Each holds its rows' ids.
+        for old in list(self._forms)[:-1000] + unconfirmed[:-10]:
             self._forms.pop(old, None)
         values = {"title": title, "clip": clip, "state_of": state_of, "q": "", "state": ""} | values
         values["root"] = "../" * self._request.path.count("/", 1) or "./"  # Relative, for a proxy's sub-path.
@@ -8327,15 +8371,15 @@ class WebPage:
     def _search(self, selection: Selection, page: int) -> str:
         """The queue, newest first, and then the history."""
         views, start, end = self._admin, (page - 1) * PAGE_ROWS, page * PAGE_ROWS
-        waiting = [] if set(selection.states) & set(OUTCOMES) else views.queued_ids(selection, newest=end + 1)
-        is_full = len(waiting) > end or set(selection.states) & set(State)
-        finished = [] if is_full else views.history_ids(selection, newest=end + 1 - len(waiting))
-        rows = list(views.rows(waiting[start:end]))
-        rows += views.history(finished[max(start - len(waiting), 0) : end - len(waiting)])
+        in_queue = [] if set(selection.states) & set(OUTCOMES) else views.row_ids(selection, newest=end + 1)
+        skips_history = len(in_queue) > end or set(selection.states) & set(State)
+        finished = [] if skips_history else views.history_ids(selection, newest=end + 1 - len(in_queue))
+        ids, split = [*in_queue, *finished][start:end], max(len(in_queue) - start, 0)
+        rows = [*views.rows(ids[:split]), *views.history(ids[split:])]
         links = [("Newer", self._search_link(page=page - 1))] if page > 1 else []
-        if len(waiting) + len(finished) > end:
+        if len(in_queue) + len(finished) > end:
             links.append(("Older", self._search_link(page=page + 1)))
-        actions = [action for action in STAKES if waiting and views.states_for(action, selection)]
+        actions = [action for action in STAKES if in_queue and views.states_for(action, selection)]
         text, state = self._field("q"), self._field("state")
         title = f"{state or 'all'} mail".capitalize() + (f" with “{printable(text)}”" if text else "")
         return self._render("search", title, rows=rows, pages=links, actions=actions, q=text, state=state)
@@ -8394,13 +8438,15 @@ class WebPage:
         if not ids:
             why = f"No such mail is in a state that {action} applies to."
             return self._message(200, "Nothing was changed", why, back)
-        present, stakes = [row["state"] for row in self._admin.rows(ids)] if selection.ids else states, STAKES[action]
-        if State.UNCERTAIN in present:
+        allowed, stakes = [each for each in states if each != State.UNCERTAIN], STAKES[action]
+        if selection.ids:  # If its state changes before the answer, the answer does not apply.
+            states = [row["state"] for row in self._admin.rows(ids)]
+        if State.UNCERTAIN in states:
             risk = "If it was, the recipient gets a second copy." if action == "release" else stakes
             stakes = f"This mail may have been delivered already: the relay's log can tell. {risk}"
         elif selection.ids and action != "delete":
-            return self._go_to(self._change(action, ids, [each for each in states if each != State.UNCERTAIN], back))
-        apply = functools.partial(self._change, action, ids, present, back)
+            return self._go_to(self._change(action, ids, allowed, back))
+        apply = functools.partial(self._change, action, ids, states, back)
         title, rows = f"{action.capitalize()} {count_of(len(ids), 'mail')}?", self._admin.rows(ids[:5])
         return self._render("ask", title, then=apply, stakes=stakes, back=back, rows=rows, more=len(ids) - 5)
 
@@ -8497,9 +8543,11 @@ def _newest_resent_block(fields: list[Field]) -> list[Field]:
     seen: set[bytes] = set()
     for is_resent, group in itertools.groupby(fields, lambda field: field[0].startswith(b"resent-")):
         found = [(name.removeprefix(b"resent-"), whole) for name, whole in group]
-        if block and any(name in seen if is_resent else name == b"received" for name, _ in found):
+        names = {name for name, _ in found}
+        if block and (names & seen if is_resent else b"received" in names):
             break
         for name, whole in found if is_resent else ():
+            # A name that comes again begins an older block, unless it continues a list of recipients.
             if name in seen and (name != block[-1][0] or name not in (b"to", b"cc", b"bcc")):
                 return block
             block.append((name, whole))
@@ -8697,6 +8745,7 @@ def sendmail(options: SendmailOptions) -> int:
 # ======================================================================================================================
 
 NEED_A_RESTART = ("queue.path", "ingress.listen", "metrics.listen", "web.listen")
+PARTLY_TAKEN = "partly"  # In the note "config", in place of the fingerprint, once a reload has left one of those out.
 
 
 def bound_to(listener: socket.socket, kind: str = "smtp") -> Endpoint:
@@ -8783,7 +8832,8 @@ class Daemon:
             disk.spend_reserve()  # Even opening the database takes some space.
         store = self._store = resources.enter_context(contextlib.closing(Store(router, has_lock=True, patience=0)))
         reader = self._reader = resources.enter_context(contextlib.closing(Store(router, patience=0.05)))
-        self._views: list[Admin] = []
+        self._admins: list[Admin] = []
+        self._live_relays: list[dict[str, Any]] = []
         self._resources = resources
         self.metrics, self._large_mail = Metrics(self._open_admin(router)), LargeMail()
         writer = self._writer = Writer(store, disk, self.metrics.publish)
@@ -8814,11 +8864,12 @@ class Daemon:
         return lock
 
     def _open_admin(self, router: Router) -> Admin:
-        """A connection for a thread, which may outlive the daemon's tasks. Its lock is never released once closing."""
-        self._views.append(views := self._resources.enter_context(contextlib.closing(Admin(router))))
-        views.live_relays = self._views[0].live_relays
-        self._resources.callback(views.lock.acquire, timeout=5)
-        return views
+        """A connection for a thread. At the end its lock is taken for good, so that the thread cannot use it closed."""
+        admin = self._resources.enter_context(contextlib.closing(Admin(router)))
+        self._resources.callback(admin.lock.acquire, timeout=5)
+        admin.live_relays = self._live_relays
+        self._admins.append(admin)
+        return admin
 
     @staticmethod
     def _listen(settings: Settings, resources: contextlib.ExitStack) -> list[tuple[str, socket.socket]]:
@@ -8840,7 +8891,7 @@ class Daemon:
         self._ingress.configure(settings)
         self._scheduler.configure(router, self._reader)
         self.settings = settings
-        for connection in (self._store, self._reader, *self._views):
+        for connection in (self._store, self._reader, *self._admins):
             connection.configure(router)
         keys = {relay: (relay.settings, settings.ehlo_name(relay.settings)) for relay in self._scheduler.relays}
         self._accounts = {key: self._accounts.get(key) or account_for(key[0], settings) for key in keys.values()}
@@ -8850,11 +8901,10 @@ class Daemon:
         if not self._notifier and settings.notify != NotifySettings():
             self._notifier = Notifier(self._open_admin(router))
 
-    def _share_relays(self) -> list[dict[str, Any]]:
-        relays = [relay.summary() for relay in self._scheduler.relays]
-        for views in self._views:
-            views.live_relays = relays
-        return relays
+    def _share_relays(self) -> None:
+        self._live_relays = [relay.summary() for relay in self._scheduler.relays]
+        for admin in self._admins:
+            admin.live_relays = self._live_relays
 
     def reload(self) -> None:
         """In place, so that no client notices, and what is known of the relays is kept."""
@@ -8874,7 +8924,7 @@ class Daemon:
 
         def taken(_: object) -> None:
             self._reload_answer = json.dumps([asked, "", stale])
-            self._fingerprint = "unlike any file" if stale else seen  # `status` says so while the two differ.
+            self._fingerprint = PARTLY_TAKEN if stale else seen
             log("reloaded", **({"needs_restart": ",".join(stale)} if stale else {"config": self._file or ""}))
 
         self._writer.must(self._store.apply_settings).add_done_callback(taken)
@@ -8889,8 +8939,8 @@ class Daemon:
             self._touched = self._cycle.progressed
             with contextlib.suppress(OSError):
                 os.utime(self._lock)
-        relays = json.dumps(self._share_relays())
-        own = {"relays": relays, "config": self._fingerprint, "reloaded": self._reload_answer}
+        self._share_relays()
+        own = {"relays": json.dumps(self._live_relays), "config": self._fingerprint, "reloaded": self._reload_answer}
         return own | self.metrics.notes | (self._notifier.notes if self._notifier else {})
 
     # Running
@@ -9177,9 +9227,10 @@ def _check_aliases(router: Router) -> bool:
     results = [("FAILED", problem) for problem in problems]
     for name in router.aliases:
         where = f"[aliases] {name}" if name in router.settings.aliases else f"{file} line {lines[name]}"
-        for problem in filter(None, router.mailboxes(re.sub(r"^\*$|^(?=@)", "anyone", name)).values()):
+        recipient = re.sub(r"^\*$|^(?=@)", "anyone", name)  # One that "*" or "@domain" matches.
+        for problem in filter(None, router.mailboxes(recipient).values()):
             # A stock aliases file leads many names to root, whose mail is of no concern until there is some.
-            results.append(("-" if "is a local name" in problem else "FAILED", f"{where}: {problem}"))
+            results.append(("-" if IS_LOCAL in problem else "FAILED", f"{where}: {problem}"))
     for result, problem in results:
         _show_step("aliases", problem, result)
     return all(result == "-" for result, _ in results)
@@ -9311,16 +9362,19 @@ def status(arguments: argparse.Namespace) -> int:
         severity, text = survey.severity, " ".join(each.text for each in survey.troubles) or "Mail is flowing."
     except (UserError, StoreError, OSError) as error:  # A monitor reads one line, and knows only three answers.
         severity, text = 2, str(error)
-    print(printable(f"{('OK', 'WARNING', 'CRITICAL')[severity]}: {text}"))
+    with contextlib.suppress(BrokenPipeError):
+        print(printable(f"{('OK', 'WARNING', 'CRITICAL')[severity]}: {text}"))
     return severity
 
 
 @with_database
 def _full_status(views: Views, arguments: argparse.Namespace) -> int:
     survey, errors = views.survey(), views.commonest_errors()
-    has_changed = survey.running and views.notes().get("config") != fingerprint(arguments.file)
+    in_force = views.notes().get("config")
+    has_changed = survey.running and in_force != fingerprint(arguments.file)
     if not arguments.json:
-        _print_status(views.path, survey, errors, has_changed)
+        remedy = "a restart" if in_force == PARTLY_TAKEN else "`mailqueued reload`"
+        _print_status(views.path, survey, errors, remedy if has_changed else "")
         return 0
     shown = ("name", "state", "last_error", "last_error_time")
     summary = {name: getattr(survey, name) for name in ("running", "pid", "paused", "counts", "redirect_to")} | {
@@ -9333,10 +9387,10 @@ def _full_status(views: Views, arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_status(database: Path, survey: Survey, errors: Sequence[tuple[str, int]], has_changed: bool) -> None:
+def _print_status(database: Path, survey: Survey, errors: Sequence[tuple[str, int]], config_remedy: str) -> None:
     lines = [("database", str(database)), ("daemon", f"running, pid {survey.pid}" if survey.running else "not running")]
-    if has_changed:
-        lines.append(("config", "the file differs from what is running; `mailqueued reload` takes it"))
+    if config_remedy:
+        lines.append(("config", f"the file differs from what is running; {config_remedy} takes it"))
     if survey.redirect_to:
         lines.append(("redirect", f"ALL MAIL IS REDIRECTED to {survey.redirect_to}, but for redirect_except"))
     if survey.paused:
@@ -9379,7 +9433,7 @@ def _print_queue(rows: Iterable[Mapping[str, Any]]) -> None:
 
 @with_database
 def list_rows(views: Views, arguments: argparse.Namespace) -> int:
-    ids = views.queued_ids(selection := _selection(arguments))
+    ids = views.row_ids(selection := _selection(arguments))
     if arguments.json:
         for row in views.rows(ids, with_text=True):
             print(json.dumps(row))
@@ -9418,7 +9472,7 @@ def show(views: Views, arguments: argparse.Namespace) -> int:
     except (BadMail, Damaged) as error:
         if arguments.raw:
             raise UserError(f"row {arguments.id} cannot be made into mail: {error}") from None
-        content = (row["message"] or "").encode()
+        content = (row.get("message") or "").encode()
     if arguments.raw and content is None:
         raise UserError(f"the content of mail {arguments.id} is gone; queue.keep_sent keeps that of sent mail")
     if arguments.raw and not sys.stdout.isatty():
@@ -9444,9 +9498,9 @@ def change(admin: Admin, arguments: argparse.Namespace) -> int:
     command, selection = arguments.command, _selection(arguments)
     if arguments.all and selection.ids:
         raise UserError(f"give {command} either ids or --all, not both", 2)
-    if not arguments.all and selection == Selection():
+    if selection == Selection():
         raise UserError(f"say which mail to {command}: ids, a filter such as --state, or --all", 2)
-    named = {row["id"]: row["state"] for row in admin.rows(selection.ids)}
+    state_by_id = {row["id"]: row["state"] for row in admin.rows(selection.ids)}
     ids, done = admin.ids_for(command, selection), CHANGE_COMMANDS[command][1]
     if not arguments.dry_run:
         print(f"{count_of(admin.change(command, ids, admin.states_for(command, selection)))} {done}")
@@ -9454,12 +9508,14 @@ def change(admin: Admin, arguments: argparse.Namespace) -> int:
         if ids:
             _print_queue(admin.rows(ids))
         print(f"{count_of(len(ids))} would be {done}")
-    left = [id for id in selection.ids if named.get(id) not in MOVES[command]]
-    for id in left:
-        applies = f"{command} applies to {', '.join(MOVES[command])} mail"
-        hint = "; use release or delete" if named.get(id) in MOVES["release"] else ""
-        _complain(f"row {id} is {named[id]}, and {applies}{hint}" if id in named else f"no mail has the id {id}")
-    return 1 if left else 0
+    inapplicable = [id for id in selection.ids if state_by_id.get(id) not in MOVES[command]]
+    for id in inapplicable:
+        if not (state := state_by_id.get(id)):
+            _complain(f"no mail has the id {id} in the queue")
+            continue
+        hint = "; use release or delete" if command == "retry" and state in MOVES["release"] else ""
+        _complain(f"row {id} is {state}, and {command} applies to {', '.join(MOVES[command])} mail{hint}")
+    return 1 if inapplicable else 0
 
 
 @with_database
@@ -9487,13 +9543,13 @@ def backup(views: Views, arguments: argparse.Namespace) -> int:
 
 
 def restore_backup(arguments: argparse.Namespace) -> int:
-    added, kept, unreadable = restore(arguments.backup, arguments.load())
-    if unreadable and kept:
-        print(printable(f"Only the backup was used, as the present database cannot be read: {unreadable}"))
-    doubt = " Unless held, they are uncertain: see `mailqueued list`." if added else ""
-    print(f"{count_of(added)} restored from the backup.{doubt}")
-    if kept:
-        print(printable(f"The file that was replaced is kept as {kept}"))
+    rows, replaced, damage = restore(arguments.backup, arguments.load())
+    if damage and replaced:
+        print(printable(f"Only the backup was used, as the present database cannot be read: {damage}"))
+    doubt = " Unless held, they are uncertain: see `mailqueued list`." if rows else ""
+    print(f"{count_of(rows)} restored from the backup.{doubt}")
+    if replaced:
+        print(printable(f"The file that was replaced is kept as {replaced}"))
     return 0
 
 
@@ -9613,9 +9669,10 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def _run(program: str, words: list[str]) -> int:
-    before = 2 if words[:1] == ["--config"] else int(bool(words) and words[0].startswith("--config="))
-    if program != "sendmail" and words[before : before + 1] == ["sendmail"]:
-        program, words = "sendmail", words[:before] + words[before + 1 :]
+    first = words[0] if words else ""
+    at = 2 if first == "--config" else 1 if first.startswith("--config=") else 0  # Where the command stands.
+    if program != "sendmail" and words[at : at + 1] == ["sendmail"]:
+        program, words = "sendmail", words[:at] + words[at + 1 :]
     if program == "newaliases":  # The daemon reads aliases_file again by itself.
         return 0
     if program == "sendmail":
@@ -9639,7 +9696,7 @@ def main() -> int:
     cast(Any, sys.stdout).reconfigure(errors="backslashreplace", line_buffering=True)
     code = 1
     try:
-        code = _run(Path(sys.argv[0]).name, sys.argv[1:])
+        code = _run(PROGRAM, sys.argv[1:])
         sys.stdout.flush()
         return code
     except BrokenPipeError:

@@ -181,6 +181,22 @@ def test_a_daemon_that_cannot_store_tokens_says_so_and_still_sends(daemon, accou
     assert provider.refusals == []
 
 
+def test_a_token_that_could_not_be_stored_is_still_used_once_the_folder_is_mended(daemon, provider, mailbox):
+    deliver(daemon.start())
+    provider.answering.clear()
+    asked = len(provider.requests)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        delivery = pool.submit(deliver_with_new_token, daemon, mailbox)
+        daemon.wait_for(lambda: len(provider.requests) > asked)
+        token_dir(daemon).chmod(0o777)
+        provider.answering.set()
+        delivery.result()
+    assert "cannot be kept" in daemon.log()
+    token_dir(daemon).chmod(0o700)
+    deliver_with_new_token(daemon, mailbox)
+    assert provider.refusals == []
+
+
 def test_a_sign_in_supersedes_a_token_that_the_daemon_could_not_store(
     daemon, account, authorize, provider, mailbox, token_file, tmp_path
 ):

@@ -257,6 +257,12 @@ def test_status_says_when_the_file_differs_from_what_is_running(daemon):
     assert status(daemon)["config_changed"] is False
 
 
+def test_status_asks_for_a_restart_where_a_reload_cannot_help(daemon):
+    daemon.configure(metrics={"listen": ""})
+    daemon.run("reload")
+    assert "a restart takes it" in daemon.run("status").stdout
+
+
 def test_status_goes_on_saying_so_after_a_refusal(daemon, tmp_path):
     daemon.configure(ingress={"tls_cert": tmp_path / "missing.pem"})
     refusal(daemon)

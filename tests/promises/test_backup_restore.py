@@ -319,3 +319,11 @@ def test_a_backup_that_breaks_a_users_constraint_changes_nothing(daemon, relay, 
     assert (done.returncode, "constraint" in done.stderr) == (1, True)
     assert list(daemon.database.parent.glob("*-replaced-*")) == []
     assert_sends_only(daemon, relay, "twice", "newer")
+
+
+def test_a_queue_that_a_newer_version_wrote_is_not_taken_for_a_damaged_one(moved_on, backup):
+    query(moved_on.database, "pragma user_version = 1000")
+    before = moved_on.rows()
+    done = moved_on.run("restore", backup, check=False)
+    assert (done.returncode, "newer" in done.stderr) == (1, True)
+    assert moved_on.rows() == before

@@ -162,3 +162,30 @@ def test_a_trigger_that_vetoes_a_purge_holds_up_no_retry(unable_to_purge, relay)
     daemon.wait_for_event("deferred", id=row_id)
     daemon.wait_for_event("sent", id=row_id)
     daemon.wait_for(lambda: daemon.states() == {"kept@example.org": "failed"})
+
+
+def test_a_trigger_works_from_the_moment_that_it_is_made_until_it_is_dropped(daemon):
+    """Between these the daemon's connection changes which triggers it runs, and the history must not notice."""
+    daemon.sql("create table trail (id)")
+    ids = [daemon.send()]
+    daemon.wait_until_empty()
+    daemon.sql("create trigger theirs after insert on email_queue begin insert into trail values (new.id); end")
+    ids.append(daemon.send())
+    daemon.wait_until_empty()
+    daemon.sql("drop trigger theirs")
+    ids.append(daemon.send())
+    daemon.wait_until_empty()
+    assert [row["id"] for row in daemon.sql("select id from trail")] == ids[1:2]
+    assert [(row["id"], row["outcome"]) for row in daemon.sql("select * from email_history")] == [
+        (id, "sent") for id in ids
+    ]
+    assert daemon.sql("select id from email_mail") == []
+
+
+def test_one_of_our_triggers_runs_as_a_user_has_changed_it(daemon):
+    ours = daemon.sql("select sql from sqlite_master where name = 'email_queue_deleted'")[0]["sql"]
+    theirs = ours.replace("BEGIN", "BEGIN INSERT INTO trail VALUES (old.id);")
+    daemon.sql(f"create table trail (id); drop trigger email_queue_deleted; {theirs}")
+    row_id = daemon.send()
+    daemon.wait_until_empty()
+    assert [row["id"] for row in daemon.sql("select id from trail")] == [row_id]

@@ -92,6 +92,12 @@ def test_the_sql_reset_and_all_leave_it_alone(daemon, relay):
     assert ([row["state"] for row in daemon.rows()], relay.mails) == (["scheduled"] * 2, [])
 
 
+def test_all_leaves_it_alone_even_beside_a_filter(daemon):
+    schedule(daemon)
+    assert daemon.run("delete", "--all", "--to", "@example.org").stdout == "0 rows deleted\n"
+    assert daemon.run("delete", "--to", "@example.org").stdout == "1 row deleted\n"
+
+
 def test_release_by_id_or_state_sends_it_now(daemon):
     first, *_ = schedule(daemon), schedule(daemon), daemon.insert(send_after=ahead(DAY).isoformat())
     daemon.run("release", first)

@@ -199,8 +199,9 @@ def called_as(name, daemon):
     daemon.program = (sys.executable, link)
 
 
-def test_the_program_is_sendmail_when_called_by_that_name(daemon, relay):
-    called_as("sendmail", daemon)
+@pytest.mark.parametrize("name", ["sendmail", "sendmail.py"])
+def test_the_program_is_sendmail_when_called_by_that_name(daemon, relay, name):
+    called_as(name, daemon)
     daemon.run("-t", input=HEAD + b"\r\nHi\r\n")
     assert delivered(daemon, relay)[0].recipients == ["user@example.org"]
 
