@@ -2986,7 +2986,7 @@ class Database:
             self._use_triggers(stored=True)
 
     def _choose_triggers(self) -> None:
-        """Skip those for outside writes, which slow a burst by 7%. If users have added or changed any, run them all."""
+        """Skip those for outside writes, which slow a burst by 2 to 7%. If users have added or changed any, run all."""
         version = self._value("PRAGMA schema_version")
         stored = self._values("SELECT sql FROM sqlite_master WHERE type = 'trigger'")
         ours = {f"CREATE TRIGGER email_queue_{name} {trigger}" for name, trigger in _TRIGGERS.items()}
