@@ -3214,7 +3214,7 @@ class Transactions(Database):
         self.last_mail_size = 0
         self._last_turn = 0
         self._damaged: set[int] = set()  # Rows whose mail cannot be read.
-        self._met_damage = -math.inf  # When a read of several mails did. For a minute, they are read one at a time.
+        self._met_damage = -math.inf  # For a minute after this time, mails are read one at a time, to find which.
         self._start_afresh()
 
     def configure(self, router: Router) -> None:
@@ -3309,10 +3309,8 @@ class Entries(Transactions):
 
     _SINCE = fn.max(*(fn.coalesce(fn.unixepoch(each), 0) for each in (Row.created, Row.send_after, Row.reset_time)))
     _ENTRIES = _sql(
-        Row.select(
-            Row.id, Row.state, Row.retry_count, fn.unixepoch(Row.last_try_time), _raw_or_empty(Row.error), Row.lane
-        )
-        .select_extend(Row.due, Row.backoffs, Row.attempts, Row.outage, Row.resent, Row.crashes)
+        Row.select(Row.id, Row.state, Row.retry_count, fn.unixepoch(Row.last_try_time), _raw_or_empty(Row.error))
+        .select_extend(Row.lane, Row.due, Row.backoffs, Row.attempts, Row.outage, Row.resent, Row.crashes)
         .select_extend(fn.coalesce(Row.symptoms, ""), fn.coalesce(Row.relay, ""), Row.report_due, _SINCE)
         .select_extend(fn.coalesce(fn.unixepoch(Row.send_after), 0), Row.report_id, Row.mail_id)
         .select_extend(fn.coalesce(_PRIORITY, "normal"), _raw_or_empty(Row.from_address), _raw_or_empty(Row.to_address))

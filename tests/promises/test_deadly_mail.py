@@ -68,17 +68,22 @@ def test_a_mail_that_was_merely_present_at_crashes_is_not_held(make_daemon, rela
     assert len(relay.mails) == 3
 
 
-def test_after_two_kills_one_mail_on_a_silent_connection_stops_no_other(make_daemon, relay, make_relay):
-    other = make_relay()
-    stall = relay.fault("data", STALL, when=lambda session: session.recipient == "silent@example.org")
-    daemon = make_daemon([other.settings(senders=["other@example.com"]), relay])
-    daemon.send(to="silent@example.org")
+def make_a_suspect(daemon, relay, stall):
+    """Kill the daemon twice while the stalled mail is in flight, and let it stall a third time."""
     for hits in (1, 2):
         daemon.wait_for(lambda hits=hits: stall.hits == hits)
         daemon.kill()
         relay.drop_connections()
         daemon.start()
     daemon.wait_for(lambda: stall.hits == 3)
+
+
+def test_after_two_kills_one_mail_on_a_silent_connection_stops_no_other(make_daemon, relay, make_relay):
+    other = make_relay()
+    stall = relay.fault("data", STALL, when=lambda session: session.recipient == "silent@example.org")
+    daemon = make_daemon([other.settings(senders=["other@example.com"]), relay])
+    daemon.send(to="silent@example.org")
+    make_a_suspect(daemon, relay, stall)
 
     daemon.send(sender="other@example.com", to="other-relay@example.org")
     daemon.send(to="same-relay@example.org")
@@ -96,12 +101,7 @@ def test_mail_that_waits_while_a_suspect_goes_alone_causes_no_busy_loop(make_dae
     stall = relay.fault("data", STALL)
     daemon = make_daemon([other.settings(senders=["other@example.com"]), relay], program=COUNTING)
     daemon.send()
-    for hits in (1, 2):
-        daemon.wait_for(lambda hits=hits: stall.hits == hits)
-        daemon.kill()
-        relay.drop_connections()
-        daemon.start()
-    daemon.wait_for(lambda: stall.hits == 3)
+    make_a_suspect(daemon, relay, stall)
     row_id = daemon.send(sender="other@example.com")
     assert_no_busy_loop(daemon)
     daemon.wait_for_event("sent", id=row_id)

@@ -146,6 +146,9 @@ def test_new_mail_does_not_pass_mail_whose_claim_a_failed_commit_has_undone(simu
     sim = simulate(provider := Provider("main", connections=2))
     sim.submit()
     sim.run(1)
+    (unrivalled,) = sim.submit()
+    assert sim.states() == {unrivalled.id: "sending"}  # With nothing waiting, mail is claimed as it is accepted.
+    sim.run(1)
     (relay,), provider.connected_until = sim.scheduler.relays, 0
     first = sim.submit()
     sim.store.begin_as_daemon()
