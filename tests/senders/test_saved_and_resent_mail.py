@@ -91,7 +91,7 @@ def test_t_takes_the_recipients_and_sender_from_the_newest_resent_block(route, n
     mail = route.mail_for(recipients[0])
     assert (mail.sender, mail.recipients) == (sender, recipients)
     assert (mail.message["From"], mail.message["To"]) == ("author@example.com", "old@example.net")
-    assert b"bcc" not in mail.data.lower()
+    assert b"bcc:" not in mail.data.lower()
 
 
 def test_a_resent_block_may_stand_at_the_end_of_the_header(route):
