@@ -3200,6 +3200,7 @@ _IS_WAITING = _IS_AT_REST & (Row.lane == _p("lane"))
 _IS_OF_SENDER = _IS_WAITING & (Row.sender == _p("sender"))
 _IS_UNPLACED = _IS_AT_REST & Row.lane.is_null()
 _IS_PAUSED = fn.EXISTS(Note.select(SQL("1")).where((Note.name == "paused") & (Note.value == 1)))
+_SENDER_OR_NULL = fn.nullif(_p("sender"), "")  # What from_address holds once a row is mail.
 _PRIORITY = fn.nullif(fn.lower(fn.trim(Row.priority)), "")
 
 
@@ -3627,7 +3628,7 @@ class Placing(Departures):
             ids += [id for lead in leads for id in self._values(self._FIRST_IN_FLOW, id=lead)]
         return [Unplaced(*row) for row in self._by_id(self._ABOUT_UNPLACED, dict.fromkeys(ids))]
 
-    _OF_FLOW = _IS_WAITING & _is(Row.from_address, fn.nullif(_p("sender"), "")) & _is(Row.subject, _p("subject"))
+    _OF_FLOW = _IS_WAITING & _is(Row.from_address, _SENDER_OR_NULL) & _is(Row.subject, _p("subject"))
     _SENDERS_FIRST = Row.select(fn.min(Row.turn)).where(_IS_OF_SENDER)
     _FLOWS_LAST = Row.select(fn.max(Row.turn)).where(_OF_FLOW & (Row.attempts == _p("attempts")))
     _TURNS = _sql(peewee.Select(columns=[_SENDERS_FIRST, _FLOWS_LAST]))
@@ -3647,9 +3648,7 @@ class Placing(Departures):
         self._last_turn = max(self._last_turn, turn + count)
         return turn
 
-    _PLACE = _sql(
-        _update_rows(**_ps("lane", "sender", "turn"), from_address=fn.nullif(_p("sender"), ""), due=None, outage=0)
-    )
+    _PLACE = _sql(_update_rows(**_ps("lane", "sender", "turn"), from_address=_SENDER_OR_NULL, due=None, outage=0))
 
     def place(self, ids: Sequence[int], now: float) -> None:
         """For rows that are mail already."""
@@ -3804,8 +3803,8 @@ class Accepting(Placing):
             self._all(self._ADD_PIECE, mail_id=mail_id, start=start, data=body[start : start + PIECE])
         return mail_id
 
-    _ENVELOPE = _ps("state", "flight", "to_address", "from_address", "sender", "mail_id", "lane", "turn")
-    _ENVELOPE |= _ps("priority", "send_after") | {"from_address": fn.nullif(_p("sender"), "")}
+    _ENVELOPE = _ps("state", "flight", "to_address", "sender", "mail_id", "lane", "turn", "priority", "send_after")
+    _ENVELOPE |= {"from_address": _SENDER_OR_NULL}
     _ADD_ROW = _sql(Row.insert(**_ENVELOPE, **_ps("subject", "created", "inserted"), daemon_writes=-1))
     _ADOPTED_TYPE = fn.iif(Row.message.is_null(), Placing._TEXT_TYPE, Row.content_type)
     _ADOPT_ROW = _sql(_update_rows(**_ENVELOPE, content_type=_ADOPTED_TYPE, crashes=0, due=None))
@@ -5357,9 +5356,8 @@ class Connection:
             async with asyncio.timeout(TIMEOUTS[Step.CONNECT]):
                 await asyncio.get_running_loop().create_connection(lambda: self.wire, where.host, where.port)
         except OSError as error:
-            raise no_service(
-                Step.CONNECT, f"{where}: {os.strerror(error.errno) if error.errno else 'timed out'}"
-            ) from None
+            why = os.strerror(error.errno) if error.errno else "timed out"
+            raise no_service(Step.CONNECT, f"{where}: {why}") from None
         self._passed(Step.CONNECT, str(where))
         try:
             if self.relay.security == "implicit":
@@ -7274,9 +7272,8 @@ def _as_copy(message: bytes, recipient: str, corrected: str | None) -> bytes:
 
     data, fields, start = read_message(message)
     fields = [field for field in fields if field[0] not in (b"message-id", b"dkim-signature")]
-    return (
-        join_head(edit_fields(fields, (b"to", b"cc"), lambda value: edit_address_list(value, replaced))) + data[start:]
-    )
+    fields = edit_fields(fields, (b"to", b"cc"), lambda value: edit_address_list(value, replaced))
+    return join_head(fields) + data[start:]
 
 
 class Restoration(Store):
@@ -7981,9 +7978,8 @@ class Tokens:
             request = urllib.request.Request(self._oauth.token_url, urllib.parse.urlencode(form).encode())
             status, body = call_url(request, self._relay.ca_file)
         except OSError as error:
-            raise no_service(
-                Step.TOKEN, f"cannot reach the token endpoint: {redact(describe(error), secrets)}"
-            ) from None
+            why = redact(describe(error), secrets)
+            raise no_service(Step.TOKEN, f"cannot reach the token endpoint: {why}") from None
         answer = {}
         with contextlib.suppress(ValueError, RecursionError, TypeError):
             answer = {**json.loads(body)}
