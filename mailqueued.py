@@ -168,7 +168,7 @@ import getopt
 import hashlib
 import hmac
 import http.client
-import importlib.util
+import importlib
 import io
 import ipaddress
 import itertools
@@ -7768,10 +7768,12 @@ async def _body_hash(pieces: Iterator[bytes]) -> bytes:
 
 
 def require_cryptography() -> None:
-    """The functions below import it themselves, so that a daemon that does not sign never loads it."""
-    if not importlib.util.find_spec("cryptography"):
+    """Load it now, so that a broken copy fails the start and not the mail. A daemon that does not sign never does."""
+    try:
+        importlib.import_module("cryptography.hazmat.primitives.serialization")
+    except ImportError:
         advice = "install mailqueued with its `dkim` extra, as in: pip install '.[dkim]'"
-        raise UserError(f"the settings for dkim need the cryptography package; {advice}", os.EX_CONFIG)
+        raise UserError(f"the settings for dkim need the cryptography package; {advice}", os.EX_CONFIG) from None
 
 
 def read_dkim_key(file: Path) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 import dkim
 import pytest
 from features.signatures import INVALID, VALID, pem_of, sign_with, signatures_of
+from harness.daemon import patched
 from senders.ways import HEAD, RECEIVED, WAYS, Route
 
 SEVEN_BIT = ("PIPELINING", "SIZE")
@@ -209,3 +210,11 @@ def test_a_25_mb_mail_verifies_and_does_not_block_the_loop(make_daemon, relay, k
         resumed.result()
     assert longest < (processor_ticks(process / "stat") - at_start) / 2
     keys.assert_signed(relay.mails[0])
+
+
+@pytest.mark.parametrize("module", ["cryptography", "cryptography.hazmat.bindings._rust"], ids=["missing", "broken"])
+def test_a_library_that_cannot_be_loaded_is_named_before_any_mail_needs_it(make_daemon, relay, module):
+    table = {"domain": "example.com", "selector": "mail", "key_file": "key.pem"}
+    daemon = make_daemon(relay, {"dkim": [table]}, start=False, program=patched(f"sys.modules[{module!r}] = None"))
+    done = daemon.run("check", check=False)
+    assert (done.returncode, "'.[dkim]'" in done.stderr) == (78, True)
