@@ -215,6 +215,6 @@ def test_a_25_mb_mail_verifies_and_does_not_block_the_loop(make_daemon, relay, k
 @pytest.mark.parametrize("module", ["cryptography", "cryptography.hazmat.bindings._rust"], ids=["missing", "broken"])
 def test_a_library_that_cannot_be_loaded_is_named_before_any_mail_needs_it(make_daemon, relay, module):
     table = {"domain": "example.com", "selector": "mail", "key_file": "key.pem"}
-    daemon = make_daemon(relay, {"dkim": [table]}, start=False, program=patched(f"sys.modules[{module!r}] = None"))
-    done = daemon.run("check", check=False)
+    daemon = make_daemon(relay, start=False, program=patched(f"sys.modules[{module!r}] = None"))
+    done = sign_with(daemon, table).run("check", check=False)
     assert (done.returncode, "'.[dkim]'" in done.stderr) == (78, True)
