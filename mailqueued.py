@@ -2388,7 +2388,7 @@ USUAL_WAL = 10_000 * PAGE_SIZE
 LONGEST_WAL = 4 * USUAL_WAL
 SCRUBBED_TABLE = 4 * 2**20  # Bytes. See `Database.scrub`.
 
-_DIALECT = APSWDatabase(None)  # Never opened: the models only write SQL.
+_DIALECT = APSWDatabase(None)  # Never opened. The models make the tables, and the queries of operators' filters.
 
 
 def _column(kind: Any, default: str, *checks: str) -> Any:
@@ -2714,23 +2714,12 @@ _PRAGMAS = {
 _REPAIR_ADVICE = "stop the daemon, then run `mailqueued restore BACKUP`, or salvage it with sqlite3's .recover"
 
 
+_IDS = "id BETWEEN :first AND :last"  # The condition that `Database._by_id` and `_change` bind.
+
+
 def _sql(query: Any) -> str:
-    """Build a query's text once. Values that vary are written `_p("name")`."""
     text, _ = _DIALECT.get_sql_context().sql(peewee.ValueLiterals(query)).query()
     return cast(str, text)
-
-
-def _p(name: str) -> Any:
-    return SQL(f":{name}")
-
-
-def _ps(*names: str) -> dict[str, Any]:
-    return {name: _p(name) for name in names}
-
-
-def _among_ids(column: Any) -> Any:
-    """The condition that `Database._by_id` and `_change` bind."""
-    return column.between(_p("first"), _p("last"))
 
 
 def _stretches(ids: Iterable[int]) -> list[tuple[int, int]]:
@@ -2744,28 +2733,13 @@ def _stretches(ids: Iterable[int]) -> list[tuple[int, int]]:
     return found
 
 
-@functools.cache
-def _for_one_id(sql: str) -> str:
-    """SQLite changes one row in a single pass, and a range in two. It takes a third off a fence."""
-    return sql.replace("BETWEEN :first AND :last", "= :first")
-
-
-def _raw(column: Any) -> Any:
+def _raw(column: str) -> str:
     """Outside programs can store text that is not UTF-8, so their columns are read as bytes, up to PIECE."""
-    return fn.substr(peewee.Cast(column, "BLOB"), 1, PIECE)
-
-
-def _raw_or_empty(column: Any) -> Any:
-    return fn.coalesce(_raw(column), "")
+    return f"coalesce(substr(CAST({column} AS BLOB), 1, {PIECE}), '')"
 
 
 def _decoded_row(row: Iterable[Any]) -> list[Any]:
     return [decoded(each) if type(each) is bytes else each for each in row]
-
-
-def _unindexed(column: Any) -> Any:
-    """Keep the planner from choosing an index for this column's sake."""
-    return peewee.NodeList((SQL("+"), column), glue="")
 
 
 def lock_file(database: Path) -> Path:
@@ -3019,15 +2993,10 @@ class Database:
         changed = 0
         for first, last in _stretches(ids):
             values["first"], values["last"] = first, last
-            self._each(sql if first < last else _for_one_id(sql), (values,))
+            # SQLite changes one row in a single pass, and a range in two. It takes a third off a fence.
+            self._each(sql if first < last else sql.replace(_IDS, "id = :first"), (values,))
             changed += self._sqlite.changes()
         return changed
-
-    def _one_by_one(self, sql: str, values: Any) -> Iterator[Any]:
-        try:
-            yield from self._sqlite.execute(sql, values)
-        except apsw.Error as error:
-            raise self._translated(error) from error
 
     def _value(self, sql: str, **values: object) -> Any:
         rows = self._all(sql, **values)
@@ -3131,6 +3100,9 @@ class Database:
 # `Store` is one object, built up by a chain of classes that each add one concern:
 #
 #     Database > Transactions > Entries (settle) > Departures (claim, fence) > Placing > Accepting > Store (upkeep)
+#
+# In the SQL, a + before a column keeps the planner from choosing an index for that column's sake. In a join, the other
+# table's columns are named in full, as users may add columns of any name to email_queue.
 
 DAMAGED = Outcome(Verdict.UNSAFE, "the stored message is damaged; delete this row, and have the mail sent anew")
 BATCH = 500  # Rows to a transaction in bulk work, so that nobody waits long for the lock.
@@ -3185,23 +3157,15 @@ def is_damaged(data: object) -> bool:
     return not isinstance(data, bytes) or b"\0" in data
 
 
-def _is(column: Any, value: Any) -> Any:
-    return peewee.Expression(column, "IS", value)
-
-
-def _update_rows(**values: object) -> Any:
-    return Row.update(**values, **_AS_DAEMON).where(_among_ids(Row.id))
-
-
-_AS_DAEMON = {"daemon_writes": fn.abs(Row.daemon_writes) + 1}
-_IS_THIS_ROW = Row.id == _p("id")
-_IS_AT_REST = (Row.state == State.QUEUED) & (Row.flight == 0)
-_IS_WAITING = _IS_AT_REST & (Row.lane == _p("lane"))
-_IS_OF_SENDER = _IS_WAITING & (Row.sender == _p("sender"))
-_IS_UNPLACED = _IS_AT_REST & Row.lane.is_null()
-_IS_PAUSED = fn.EXISTS(Note.select(SQL("1")).where((Note.name == "paused") & (Note.value == 1)))
-_SENDER_OR_NULL = fn.nullif(_p("sender"), "")  # What from_address holds once a row is mail.
-_PRIORITY = fn.nullif(fn.lower(fn.trim(Row.priority)), "")
+_AS_DAEMON = "daemon_writes = abs(daemon_writes) + 1"
+_AT_REST = "state = 'queued' AND flight = 0"
+_WAITING = f"{_AT_REST} AND lane = :lane"
+_UNPLACED = f"{_AT_REST} AND lane IS NULL"
+_IN_ORDER = "ORDER BY sender, turn, created, send_after"
+_IN_ANY_STATE = f"state IN {tuple(state.value for state in State)}"  # It opens the indexes that begin with `state`.
+_IS_PAUSED = "EXISTS (SELECT 1 FROM queue_note WHERE name = 'paused' AND value = 1)"
+_PRIORITY = "nullif(lower(trim(priority)), '')"
+_LONG_TEXT = "FROM email_text WHERE id = email_queue.id"
 
 
 class Transactions(Database):
@@ -3215,7 +3179,6 @@ class Transactions(Database):
         self.last_mail_size = 0
         self._last_turn = 0
         self._damaged: set[int] = set()  # Rows whose mail cannot be read.
-        self._met_damage = -math.inf  # For a minute after this time, mails are read one at a time, to find which.
         self._start_afresh()
 
     def configure(self, router: Router) -> None:
@@ -3279,49 +3242,40 @@ class Transactions(Database):
         finally:
             self.rollback()
 
-    _LEFT_EVENTS = _sql(Note.delete().where(Note.name.between("events 0", "events :")).returning(Note.value))
-
     def take_left_events(self) -> None:
-        self._events += [Event(*event[:3]) for left in self._values(self._LEFT_EVENTS) for event in json.loads(left)]
-
-    _TALLY = _sql(
-        Note.insert(**_ps("name", "value")).on_conflict(
-            conflict_target=[Note.name], update={Note.value: Note.value + _p("value")}
-        )
-    )
+        for left in self._values("DELETE FROM queue_note WHERE name BETWEEN 'events 0' AND 'events :' RETURNING value"):
+            self._events += [Event(*event[:3]) for event in json.loads(left)]
 
     def _record(self, name: str, fields: dict[str, object], recipients: int = 1) -> None:
         self._events.append(Event(name, fields, recipients))
         if name in LASTING_EVENTS:
-            self._all(self._TALLY, name=f"count {name}", value=recipients)
-
-    _NOTES = _sql(Note.select(Note.name, Note.value))
-    _SET_NOTE = _sql(Note.insert(**_ps("name", "value")).on_conflict_replace())
+            tally = "INSERT INTO queue_note VALUES (:name, :count) ON CONFLICT DO UPDATE SET value = value + :count"
+            self._all(tally, name=f"count {name}", count=recipients)
 
     def notes(self) -> dict[str, Any]:
-        return dict(self._all(self._NOTES))
+        return dict(self._all("SELECT name, value FROM queue_note"))
 
     def set_notes(self, notes: Mapping[str, object]) -> None:
-        self._each(self._SET_NOTE, notes.items())
+        self._each("INSERT OR REPLACE INTO queue_note VALUES (?, ?)", notes.items())
 
 
 class Entries(Transactions):
     """Reads rows for the policy, writes back what it decides, and removes what is finished."""
 
-    _SINCE = fn.max(*(fn.coalesce(fn.unixepoch(each), 0) for each in (Row.created, Row.send_after, Row.reset_time)))
-    _ENTRIES = _sql(
-        Row.select(Row.id, Row.state, Row.retry_count, fn.unixepoch(Row.last_try_time), _raw_or_empty(Row.error))
-        .select_extend(Row.lane, Row.due, Row.backoffs, Row.attempts, Row.outage, Row.resent, Row.crashes)
-        .select_extend(fn.coalesce(Row.symptoms, ""), fn.coalesce(Row.relay, ""), Row.report_due, _SINCE)
-        .select_extend(fn.coalesce(fn.unixepoch(Row.send_after), 0), Row.report_id, Row.mail_id)
-        .select_extend(fn.coalesce(_PRIORITY, "normal"), _raw_or_empty(Row.from_address), _raw_or_empty(Row.to_address))
-        .select_extend(fn.coalesce(Row.mailbox, ""), _raw_or_empty(Row.subject), fn.coalesce(StoredMail.message_id, ""))
-        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
-        .where(_among_ids(Row.id))
-    )
-    _SAVED = _ps(*Entry._fields[1 : Entry._fields.index("since")])
-    _SAVED |= {"last_try_time": fn.datetime(_p("last_try_time"), "unixepoch"), "error": fn.nullif(_p("error"), "")}
-    _SAVE = _sql(Row.update(**_SAVED, **_AS_DAEMON, flight=0, fenced=0).where(_IS_THIS_ROW))
+    _ENTRIES = f"""
+        SELECT id, state, retry_count, unixepoch(last_try_time), {_raw("error")}, lane, due, backoffs, attempts, outage,
+            resent, crashes, coalesce(symptoms, ''), coalesce(relay, ''), report_due,
+            max(ifnull(unixepoch(created), 0), ifnull(unixepoch(send_after), 0), ifnull(unixepoch(reset_time), 0)),
+            coalesce(unixepoch(send_after), 0), report_id, mail_id, coalesce({_PRIORITY}, 'normal'),
+            {_raw("from_address")}, {_raw("to_address")}, coalesce(mailbox, ''), {_raw("subject")},
+            coalesce((SELECT message_id FROM email_mail WHERE id = mail_id), '')
+        FROM email_queue WHERE {_IDS}"""
+    _SAVE = f"""
+        UPDATE email_queue SET state = :state, retry_count = :retry_count, error = nullif(:error, ''),
+            last_try_time = datetime(:last_try_time, 'unixepoch'), lane = :lane, due = :due, backoffs = :backoffs,
+            attempts = :attempts, outage = :outage, resent = :resent, crashes = :crashes, symptoms = :symptoms,
+            relay = :relay, report_due = :report_due, flight = 0, fenced = 0, {_AS_DAEMON}
+        WHERE id = :id"""
 
     def entries(self, ids: Iterable[int], move: str | None = None) -> list[Entry]:
         """Those of the rows that still exist, and are in a state that the `move` can start from."""
@@ -3333,18 +3287,22 @@ class Entries(Transactions):
         self._each(self._SAVE, (row._asdict() for row in rows))
         self.lanes.update(row.lane for row in rows if row.lane and row.state == State.QUEUED)
 
-    _KEEP = _sql(Kept.insert(**_ps("id", "time")).on_conflict_replace())
+    def _update(self, ids: Iterable[int], assignments: str, **values: object) -> int:
+        return self._change(f"UPDATE email_queue SET {assignments}, {_AS_DAEMON} WHERE {_IDS}", ids, **values)
+
+    def _keep(self, mail_id: int | None, since: float) -> None:
+        self._all("INSERT OR REPLACE INTO email_kept VALUES (:id, :since)", id=mail_id, since=since)
 
     def settle(self, outcomes: Mapping[int, Outcome], now: float, relay: str = "", failover: str = NO_LANE) -> None:
         """Record why each of these rows was not sent."""
         rows = self.entries(outcomes, "attempt")
-        self.forget(Seen, list(outcomes.keys() - {row.id for row in rows}))  # Deleted in flight.
+        self.forget("email_seen", list(outcomes.keys() - {row.id for row in rows}))  # Deleted in flight.
         changed = [after_attempt(row, outcomes[row.id], relay, failover, now, self.queue) for row in rows]
         self._save(changed)
         for before, row in zip(rows, changed, strict=True):
             outcome = outcomes[row.id]
             if outcome is DAMAGED and row.mail_id:  # Or deleting the row would stumble on the damage too.
-                self._all(self._KEEP, id=row.mail_id, time=NEVER)
+                self._keep(row.mail_id, NEVER)
             if outcome.verdict is Verdict.UNSAFE:
                 self._record("held", {**row.fields(), "error": row.error})
             elif row._replace(state=before.state) != before:
@@ -3367,23 +3325,19 @@ class Entries(Transactions):
         for row in rows:
             self._record("stranded", {**row.fields(), "relay": row.relay, "reply": row.error})
 
-    _HOLD = _sql(_update_rows(state=State.HELD, error=_p("error"), outage=0, due=None))
-
     def _hold(self, rows: Sequence[Entry], why: str) -> None:
-        self._change(self._HOLD, [row.id for row in rows], error=why)
+        self._update([row.id for row in rows], "state = 'held', error = :why, outage = 0, due = NULL", why=why)
         for row in rows:
             self._record("held", {**row.fields(), "error": why})
-
-    _REPLY = fn.coalesce(_p("reply"), History.reply)
-    _CONCLUDE = _sql(History.update(outcome=_p("outcome"), reply=_REPLY).where(_among_ids(History.id)))
 
     def remove(self, ids: Sequence[int], outcome: str, reply: str | None = None) -> None:
         for row in self.entries(ids):
             if row.id in self._damaged:
-                self._all(self._KEEP, id=row.mail_id, time=NEVER)
+                self._keep(row.mail_id, NEVER)
             with self._touching_mail_of(row.id):
-                _require_effect(self._change(_forget_sql(Row), [row.id]) == 1)
-        self._change(self._CONCLUDE, ids, outcome=outcome, reply=reply)
+                _require_effect(self._change(f"DELETE FROM email_queue WHERE {_IDS}", [row.id]) == 1)
+        conclude = f"UPDATE email_history SET outcome = :outcome, reply = coalesce(:reply, reply) WHERE {_IDS}"
+        self._change(conclude, ids, outcome=outcome, reply=reply)
 
     def replace_failed(self, id: int, why: str) -> None:
         self._save([row.requeued() for row in self.entries([id])])  # Which withdraws its report.
@@ -3400,162 +3354,107 @@ class Entries(Transactions):
             self._damaged.add(id)
             raise StoreError("a stored mail is damaged") from error
 
-    def old_ids(self, table: Any, before: float) -> list[int]:
+    def old_ids(self, table: str, before: float) -> list[int]:
         """The first ids from before a time, in a table whose ids, or whose index, follow its times."""
-        return self._values(_oldest_sql(table), time=sql_time(int(before)) if table is History else before)
+        has_index, moment = table in ("email_history", "email_kept"), sql_time(int(before))
+        oldest = table if has_index else f"(SELECT id, time FROM {table} ORDER BY id LIMIT {4 * BATCH})"
+        old = f"SELECT id FROM {oldest} WHERE time < :time ORDER BY time LIMIT {4 * BATCH}"
+        return self._values(old, time=moment if table == "email_history" else before)
 
-    def forget(self, table: Any, ids: list[int]) -> None:
-        for some in ([id] for id in ids) if table is Kept else [sorted(ids)]:  # A statement copies the pages it frees.
-            self._change(_forget_sql(table), some)
+    def forget(self, table: str, ids: list[int]) -> None:
+        """A statement keeps a copy in memory of each page that it frees, so kept mails go one by one."""
+        for some in ([id] for id in ids) if table == "email_kept" else [sorted(ids)]:
+            self._change(f"DELETE FROM {table} WHERE {_IDS}", some)
 
     def release_kept(self, most: int | None = None) -> None:
-        self.forget(Kept, self.old_ids(Kept, time.time() - self.queue.keep_sent)[:most])
-
-
-@functools.cache
-def _oldest_sql(table: Any) -> str:
-    if table.time.index:
-        return _sql(table.select(table.id).where(table.time < _p("time")).order_by(table.time).limit(4 * BATCH))
-    oldest = table.select(table.id, table.time).order_by(table.id).limit(4 * BATCH).alias("oldest")
-    return _sql(oldest.select_from(oldest.c.id).where(oldest.c.time < _p("time")))
-
-
-@functools.cache
-def _forget_sql(table: Any) -> str:
-    return _sql(table.delete().where(_among_ids(table.id)))
+        self.forget("email_kept", self.old_ids("email_kept", time.time() - self.queue.keep_sent)[:most])
 
 
 class Departures(Entries):
     """Mail on its way out: what waits, its claim, its fence, and the record that it was sent."""
 
-    _IN_ORDER = (Row.sender, Row.turn, Row.created, Row.send_after)
-    _FIRST_SENDER = Row.select(fn.min(Row.sender)).where(_IS_WAITING)
-    _LAST_SENDER = Row.select(fn.max(Row.sender)).where(_IS_WAITING)
-    _FOLLOWING_SENDER = fn.coalesce(_FIRST_SENDER.where(Row.sender > _p("after")), _FIRST_SENDER)
-    _NEXT_SENDER = _sql(peewee.Select(columns=[_FOLLOWING_SENDER, _FIRST_SENDER, _LAST_SENDER]).where(~_IS_PAUSED))
-    _WAITING = _sql(Row.select(Row.id).where(_IS_WAITING).order_by(*_IN_ORDER).limit(BATCH))
-    _WAITING_FROM = _sql(Row.select(Row.id).where(_IS_OF_SENDER).order_by(*_IN_ORDER).limit(_p("limit")))
-    _NEWEST = _sql(Row.select(Row.id).order_by(Row.id.desc()).limit(_p("limit")))
-    _NEXT_LANE = _sql(Row.select(fn.min(Row.lane)).where(_IS_AT_REST & (Row.lane > _p("lane"))))
+    _SENDERS = f"""
+        SELECT (SELECT min(sender) FROM email_queue WHERE {_WAITING} AND sender > :after),
+            (SELECT min(sender) FROM email_queue WHERE {_WAITING})
+        WHERE NOT {_IS_PAUSED}"""
 
     def senders(self, lane: str, after: str | None) -> Iterator[tuple[str, bool]]:
         """Each sender with mail in a lane, going once round from the one after this, and whether it is the only one."""
         seen: set[str | None] = {None}
-        while (found := self._all(self._NEXT_SENDER, lane=lane, after=after)) and found[0][0] not in seen:
-            sender, first, last = found[0]
+        while found := self._all(self._SENDERS, lane=lane, after=after):
+            following, first = found[0]
+            if (sender := first if following is None else following) in seen:
+                return
+            yield sender, following is None and first == after
             seen.add(after := sender)
-            yield sender, first == last
 
     def waiting(self, lane: str) -> list[int]:
-        return self._values(self._WAITING, lane=lane)
+        return self._values(f"SELECT id FROM email_queue WHERE {_WAITING} {_IN_ORDER} LIMIT {BATCH}", lane=lane)
 
     def waiting_from(self, lane: str, sender: str, limit: int) -> list[int]:
-        return self._values(self._WAITING_FROM, lane=lane, sender=sender, limit=limit)
+        first = f"SELECT id FROM email_queue WHERE {_WAITING} AND sender = :sender {_IN_ORDER} LIMIT :limit"
+        return self._values(first, lane=lane, sender=sender, limit=limit)
 
     def never_offered(self, limit: int) -> list[Entry]:
         """The waiting rows, among so many of the newest, that no relay has heard of."""
-        rows = self.entries(self._values(self._NEWEST, limit=limit), "placing")
-        return [row for row in rows if row.lane and not row.attempts]
+        newest = self._values("SELECT id FROM email_queue ORDER BY id DESC LIMIT :limit", limit=limit)
+        return [row for row in self.entries(newest, "placing") if row.lane and not row.attempts]
 
-    def _distinct_lanes(self, next_lane: str) -> Iterator[str]:
+    def lanes_where(self, condition: str = _AT_REST) -> Iterator[str]:
         lane = ""
-        while lane := self._value(next_lane, lane=lane):
+        while lane := self._value(f"SELECT min(lane) FROM email_queue WHERE {condition} AND lane > :lane", lane=lane):
             yield lane
 
-    def waiting_lanes(self) -> Iterator[str]:
-        return self._distinct_lanes(self._NEXT_LANE)
+    _RECIPIENT = "email_queue.id, to_address, coalesce(mailbox, ''), coalesce(symptoms, '')"
+    _JOB = f"""
+        SELECT mail.recipients, {_RECIPIENT}, sender, {_raw("subject")}, mail_id, mail.message_id, mail.accepted,
+            mail.size, mail.eight_bit, mail.is_report, mail.head, mail.body, lane, crashes
+        FROM email_queue LEFT JOIN email_mail AS mail ON mail.id = mail_id
+        WHERE email_queue.id = :id AND +flight = 0 AND +lane NOTNULL"""
+    _OF_MAIL = f"SELECT {_RECIPIENT} FROM email_queue WHERE mail_id = :mail_id AND +flight = 0 AND sender = :sender"
+    _SIBLINGS = f"{_OF_MAIL} AND id >= :id AND +state = 'queued' AND +lane = :lane LIMIT :room"
+    _ALL_SIBLINGS = f"{_OF_MAIL} AND +state IN ('queued', 'deferred')"
 
-    _RECIPIENT = (Row.id, Row.to_address, fn.coalesce(Row.mailbox, ""), fn.coalesce(Row.symptoms, ""))
-    _JOB = (  # From the mail's id on, in the order of the fields of `Job`.
-        Row.select(StoredMail.recipients, *_RECIPIENT, Row.crashes, _raw(Row.subject), StoredMail.id)
-        .select_extend(StoredMail.message_id, StoredMail.accepted, StoredMail.size, StoredMail.eight_bit)
-        .select_extend(StoredMail.is_report, StoredMail.head, StoredMail.body)
-        .join(StoredMail, peewee.JOIN.LEFT_OUTER, on=StoredMail.id == Row.mail_id)
-    )
-    _THIS_JOB, _NEXT_JOBS = _sql(_JOB.where(_IS_THIS_ROW)), _sql(_JOB.where(_IS_OF_SENDER).order_by(*_IN_ORDER))
-    _OF_MAIL = Row.select(*_RECIPIENT).where(
-        (Row.mail_id == _p("mail_id")) & (_unindexed(Row.flight) == 0) & (Row.sender == _p("sender"))
-    )
-    _IS_NEXT = (Row.id >= _p("id")) & (_unindexed(Row.state) == State.QUEUED) & (_unindexed(Row.lane) == _p("lane"))
-    _SIBLINGS = _sql(_OF_MAIL.where(_IS_NEXT).limit(_p("limit")))
-    _ALL_SIBLINGS = _sql(_OF_MAIL.where(_unindexed(Row.state).in_([State.QUEUED, State.DEFERRED])))
-    _UNPLACE = _sql(_update_rows(lane=None))
-
-    def read_jobs(self, lane: str, sender: str, id: int | None, count: int, room: int) -> tuple[list[Job], bool]:
-        """Up to so many of a sender's next jobs, or that of this row, and whether more may wait.
-
-        Rows that cannot go as they are get moved instead.
-        """
+    def read_job(self, id: int, room: int) -> Job | None:
+        """For a waiting row and up to so many of its mail's. Rows that cannot go as they are get moved instead."""
+        if id in self._damaged:
+            self.settle({id: DAMAGED}, time.time())
+            return None
+        with self._touching_mail_of(id):
+            if not (found := self._all(self._JOB, id=id)):  # It was dealt with along with an earlier row.
+                return None
+        recipient_count, _, name, mailbox, symptoms, sender, subject, *facts = found[0]
+        job, rows = Job({}, sender, decoded(subject), *facts), [(id, name, mailbox, symptoms)]
+        if is_damaged(job.head) or is_damaged(job.body):
+            self.settle({id: DAMAGED}, time.time())
+            return None
         self.router.refresh()
-        jobs: list[Job] = []
-        if id is None and time.monotonic() - self._met_damage > 60:
-            mails = self._next_mails(lane, sender, count)
-            is_cut_short = len(mails) == count
-        else:
-            mails, is_cut_short = self._one_mail([id] if id else self.waiting_from(lane, sender, 1)), True
-        for recipient_count, first_id, name, mailbox, symptoms, crashes, subject, *mail in mails:
-            job, rows = Job({}, sender, decoded(subject), *mail), [(first_id, name, mailbox, symptoms)]
-            job.lane, job.crashes, job.inbox = lane, crashes, self.router.inbox_for(mailbox or name)
-            is_cut_short |= recipient_count != 1
-            if is_damaged(job.head) or is_damaged(job.body):
-                self.settle({first_id: DAMAGED}, time.time())
-                continue
-            if recipient_count > 1:
-                # The inbox of a redirect gets one copy, so all the rows that lead there go together.
-                siblings, limit = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS, room - len(jobs)
-                rows = self._all(siblings, id=first_id, mail_id=job.mail_id, sender=sender, lane=lane, limit=limit)
-            for row_id, name, mailbox, symptoms in rows:
-                if not self.router.can_go(name, mailbox):
-                    self._change(self._UNPLACE, [row_id])  # The aliases have changed.
-                elif not self.queue.redirect_to or self.router.inbox_for(mailbox or name) == job.inbox:
-                    job.rows[row_id] = Recipient(name, mailbox or name, symptoms)
-            if job.rows:
-                jobs.append(job)
-        return jobs, is_cut_short
-
-    def _next_mails(self, lane: str, sender: str, count: int) -> list[Any]:
-        """It stops after a mail with several recipients, whose other rows come up again until they are claimed."""
-        found = []
-        try:
-            for row in self._one_by_one(self._NEXT_JOBS, {"lane": lane, "sender": sender}):
-                found.append(row)
-                recipient_count = row[0]
-                if len(found) == count or recipient_count != 1:
-                    break
-        except Damaged as error:
-            self._met_damage = time.monotonic()
-            raise StoreError("a stored mail is damaged") from error
-        return found
-
-    def _one_mail(self, ids: list[int]) -> list[Any]:
-        """That of the row, if there is one. A row whose mail is known to be damaged is held instead."""
-        self.settle({id: DAMAGED for id in ids if id in self._damaged}, time.time())
-        for id in set(ids) - self._damaged:
-            with self._touching_mail_of(id):
-                return self._all(self._THIS_JOB, id=id)
-        return []
-
-    _CLAIM = _sql(_update_rows(state=State.SENDING, flight=1))
+        job.inbox = self.router.inbox_for(mailbox or name)
+        if recipient_count > 1:  # The inbox of a redirect gets one copy, so all the rows that lead there go together.
+            siblings = self._ALL_SIBLINGS if job.inbox else self._SIBLINGS
+            rows = self._all(siblings, id=id, mail_id=job.mail_id, sender=sender, lane=job.lane, room=room)
+        for id, name, mailbox, symptoms in rows:
+            if not self.router.can_go(name, mailbox):
+                self._update([id], "lane = NULL")  # The aliases have changed.
+            elif not self.queue.redirect_to or self.router.inbox_for(mailbox or name) == job.inbox:
+                job.rows[id] = Recipient(name, mailbox or name, symptoms)
+        return job if job.rows else None
 
     def claim(self, ids: Sequence[int]) -> None:
         """Take rows in flight, so that recovery knows which rows a crash interrupted."""
-        _require_effect(self._change(self._CLAIM, ids) == len(ids))
-
-    _PIECE = _sql(Piece.select(Piece.data).where((Piece.mail_id == _p("mail_id")) & (Piece.start == _p("start"))))
+        _require_effect(self._update(ids, "state = 'sending', flight = 1") == len(ids))
 
     def piece(self, mail_id: int, start: int) -> bytes | None:
-        data: bytes | None = self._value(self._PIECE, mail_id=mail_id, start=start)
+        data = self._value("SELECT data FROM email_piece WHERE mail_id = :id AND start = :at", id=mail_id, at=start)
         if data and is_damaged(data):
             raise Damaged(DAMAGED.text)
-        return data
-
-    _MAY_GO = _among_ids(Row.id) & (_unindexed(Row.state) == State.SENDING) & ~_IS_PAUSED
-    _FENCE, _UNFENCED = _sql(Row.update(fenced=1).where(_MAY_GO)), _sql(Row.select(Row.id).where(_MAY_GO & ~Row.fenced))
+        return cast("bytes | None", data)
 
     def fence(self, ids: Sequence[int]) -> bool:
         """Record that the dot is about to be written. False after a `hold`, `delete` or `pause` in flight."""
-        if not (is_fenced := self._change(self._FENCE, ids) == len(ids)):
-            _require_effect(not self._by_id(self._UNFENCED, ids))
+        may_go = f"{_IDS} AND +state = 'sending' AND NOT {_IS_PAUSED}"
+        if not (is_fenced := self._change(f"UPDATE email_queue SET fenced = 1 WHERE {may_go}", ids) == len(ids)):
+            _require_effect(not self._by_id(f"SELECT id FROM email_queue WHERE {may_go} AND NOT fenced", ids))
         return is_fenced
 
     def record_sent(self, job: Job, ids: Sequence[int], relay: str, now: float) -> None:
@@ -3564,12 +3463,11 @@ class Departures(Entries):
         The trigger `deleted` copies them to the history, and `_WAS_SENT` corrects their outcome there.
         """
         if self.queue.keep_sent or job.size > PIECE:
-            self._all(self._KEEP, id=job.mail_id, time=now)
+            self._keep(job.mail_id, now)
         reply = job.outcomes[ids[0]].text  # One dot has one reply.
         for first, last in _stretches(ids):
             self._sent.append((relay, reply, job.inbox, first, last))
 
-    _DELETE_SENT = _sql(Row.delete().where(_among_ids(Row.id) & (_unindexed(Row.flight) == 1)))
     _WAS_SENT = """
         UPDATE email_history SET outcome = 'sent', attempts = attempts + 1, relay = ?, reply = ?,
             delivered_to = coalesce(?, delivered_to) WHERE id BETWEEN ? AND ?"""
@@ -3577,61 +3475,54 @@ class Departures(Entries):
     def delete_sent(self) -> None:
         if sent := self._sent:
             ids, self._sent = sorted([id for _, _, _, first, last in sent for id in range(first, last + 1)]), []
-            if self._change(self._DELETE_SENT, ids) < len(ids):  # An operator may have deleted some in flight.
-                _require_effect(all(row.state != State.SENDING for row in self.entries(ids)))
+            if self._change(f"DELETE FROM email_queue WHERE {_IDS} AND +flight = 1", ids) < len(ids):
+                _require_effect(all(row.state != State.SENDING for row in self.entries(ids)))  # Or deleted in flight.
             self._each(self._WAS_SENT, sent)
 
     def commit(self) -> list[Event]:
         self.delete_sent()
         return super().commit()
 
-    _ADD_OFFER = _sql(Offer.insert(**_ps("time", "relay", "recipients")))
-    _OFFERS = _sql(Offer.select(Offer.time, Offer.recipients).where(Offer.relay == _p("relay")).order_by(Offer.time))
-
     def record_offer(self, relay: str, recipients: int, now: float) -> None:
-        self._all(self._ADD_OFFER, time=now, relay=relay, recipients=recipients)
+        self._each("INSERT INTO email_offer (time, relay, recipients) VALUES (?, ?, ?)", [(now, relay, recipients)])
 
     def offers(self, relay: str) -> list[tuple[float, int]]:
-        return self._all(self._OFFERS, relay=relay)
+        return self._all("SELECT time, recipients FROM email_offer WHERE relay = :relay ORDER BY time", relay=relay)
 
 
 class Placing(Departures):
     """Gives a queued row its mailbox, its lane and its turn."""
 
-    _UNPLACED = Row.select(Row.id).where(_IS_UNPLACED)
-    _OLDEST_UNPLACED = _sql(_UNPLACED.order_by(Row.id).limit(_p("limit")))
-    _NEWEST_UNPLACED = _sql(_UNPLACED.order_by(Row.id.desc()).limit(1))
-    _THAT_SENDER = SQL("(SELECT from_address FROM email_queue WHERE id = :id)")
-    _THAT_SUBJECT = SQL("(SELECT subject FROM email_queue WHERE id = :id)")
-    _OF_THAT_SENDER = _UNPLACED.where(_is(Row.from_address, _THAT_SENDER)).limit(1)
-    _FIRST_IN_FLOW = _sql(_OF_THAT_SENDER.where(_is(Row.subject, _THAT_SUBJECT)).order_by(Row.attempts, Row.turn))
-    # In two steps, as SQLite would answer one comparison of pairs by passing over the whole flow.
-    _IN_NEXT_FLOW = _sql(_OF_THAT_SENDER.where(Row.subject > _THAT_SUBJECT).order_by(Row.from_address, Row.subject))
-    _OF_NEXT_SENDER = _sql(_UNPLACED.where(Row.from_address > _THAT_SENDER).order_by(Row.from_address).limit(1))
-    _ABOUT_UNPLACED = _sql(
-        Row.select(Row.id, Row.mail_id, Row.crashes)
-        .select_extend(fn.coalesce(fn.octet_length(Row.message), fn.octet_length(LongText.message), 0), Row.inserted)
-        .select_extend(_PRIORITY, fn.unixepoch(Row.send_after))
-        .join(LongText, peewee.JOIN.LEFT_OUTER, on=LongText.id == Row.id)
-        .where(_among_ids(Row.id))
-    )
+    _IDS_UNPLACED = f"SELECT id FROM email_queue WHERE {_UNPLACED}"
+    _THAT_SENDER = "(SELECT from_address FROM email_queue WHERE id = :id)"
+    _THAT_SUBJECT = "(SELECT subject FROM email_queue WHERE id = :id)"
+    _OF_THAT_SENDER = f"{_IDS_UNPLACED} AND from_address IS {_THAT_SENDER}"
+    _FIRST_IN_FLOW = f"{_OF_THAT_SENDER} AND subject IS {_THAT_SUBJECT} ORDER BY attempts, turn LIMIT 1"
+    # The newest row, one of the next flow, and one of the next sender. SQLite would answer one comparison of pairs by
+    # passing over the whole flow.
+    _IN_OTHER_FLOWS = f"""
+        SELECT ({_IDS_UNPLACED} ORDER BY id DESC), ({_OF_THAT_SENDER} AND subject > {_THAT_SUBJECT} ORDER BY subject),
+            ({_IDS_UNPLACED} AND from_address > {_THAT_SENDER} ORDER BY from_address)"""
+    _ABOUT_UNPLACED = f"""
+        SELECT id, mail_id, crashes, coalesce(octet_length(message), (SELECT octet_length(message) {_LONG_TEXT}), 0),
+            inserted, {_PRIORITY}, unixepoch(send_after)
+        FROM email_queue WHERE {_IDS}"""
 
     def has_unplaced(self) -> bool:
-        return bool(self._all(self._OLDEST_UNPLACED, limit=1))
+        return bool(self._all(f"{self._IDS_UNPLACED} ORDER BY id LIMIT 1"))
 
     def unplaced(self, limit: int) -> list[Unplaced]:
         """The oldest. Behind a backlog, also the first of the newest flow and of some others, so that those pass it."""
-        ids = self._values(self._OLDEST_UNPLACED, limit=limit)
+        ids = self._values(f"{self._IDS_UNPLACED} ORDER BY id LIMIT :limit", limit=limit)
         if len(ids) == limit > 1:
-            others = self._values(self._IN_NEXT_FLOW, id=ids[0]) + self._values(self._OF_NEXT_SENDER, id=ids[0])
-            leads = [self._value(self._NEWEST_UNPLACED), *others]
-            ids += [id for lead in leads for id in self._values(self._FIRST_IN_FLOW, id=lead)]
+            for other in filter(None, self._all(self._IN_OTHER_FLOWS, id=ids[0])[0]):
+                ids += self._values(self._FIRST_IN_FLOW, id=other)
         return [Unplaced(*row) for row in self._by_id(self._ABOUT_UNPLACED, dict.fromkeys(ids))]
 
-    _OF_FLOW = _IS_WAITING & _is(Row.from_address, _SENDER_OR_NULL) & _is(Row.subject, _p("subject"))
-    _SENDERS_FIRST = Row.select(fn.min(Row.turn)).where(_IS_OF_SENDER)
-    _FLOWS_LAST = Row.select(fn.max(Row.turn)).where(_OF_FLOW & (Row.attempts == _p("attempts")))
-    _TURNS = _sql(peewee.Select(columns=[_SENDERS_FIRST, _FLOWS_LAST]))
+    _TURNS = f"""
+        SELECT (SELECT min(turn) FROM email_queue WHERE {_WAITING} AND sender = :sender),
+            (SELECT max(turn) FROM email_queue WHERE {_WAITING}
+                AND from_address IS nullif(:sender, '') AND subject IS :subject AND attempts = :attempts)"""
 
     def _take_turns(self, lane: str, sender: str, subject: str, attempts: int, count: int) -> int:
         """Fair queueing: a row goes after its flow's last, and a new flow begins just after the sender's next row.
@@ -3648,8 +3539,6 @@ class Placing(Departures):
         self._last_turn = max(self._last_turn, turn + count)
         return turn
 
-    _PLACE = _sql(_update_rows(**_ps("lane", "sender", "turn"), from_address=_SENDER_OR_NULL, due=None, outage=0))
-
     def place(self, ids: Sequence[int], now: float) -> None:
         """For rows that are mail already."""
         self.router.refresh()
@@ -3664,6 +3553,8 @@ class Placing(Departures):
                 unfit[row.id] = Outcome(Verdict.PERMANENT, str(error))
         self.settle(unfit, now)
 
+    _PLACE = "lane = :lane, sender = :sender, from_address = nullif(:sender, ''), turn = :turn, due = NULL"
+
     def _place(self, row: Entry, now: float) -> None:
         sender = parse_author(row.sender).address
         lane = first_lane(row.priority, self.router.required_route(sender))
@@ -3673,49 +3564,40 @@ class Placing(Departures):
             self._save([row._replace(state=State.SCHEDULED, due=row.send_after)])
             return
         turn = self._take_turns(lane, sender, row.subject, row.attempts, 1)
-        self._change(self._PLACE, [row.id], lane=lane, sender=sender, turn=turn)
+        self._update([row.id], f"{self._PLACE}, outage = 0", lane=lane, sender=sender, turn=turn)
         self.lanes.add(lane)
         if not row.attempts:
             self.newly_placed.append((row.id, (sender, row.subject)))
 
-    _MAILBOXES = _sql(StoredMail.select(StoredMail.mailboxes).where(StoredMail.id == _p("id")))
-    _LIVE_MAILBOXES = _sql(Row.select(_raw(fn.coalesce(Row.mailbox, Row.to_address))).where(Row.mail_id == _p("id")))
-    _SET_MAILBOXES = _sql(StoredMail.update(**_ps("mailboxes", "recipients")).where(StoredMail.id == _p("id")))
-    _SET_MAILBOX = _sql(_update_rows(**_ps("to_address", "mailbox", "fenced")))
-
     def _follow_aliases(self, mail_id: int | None, rows: Sequence[Entry]) -> list[int]:
         """Give each mailbox that these rows lead to one row, if it has never had one. Return the new rows' ids."""
-        served = set(map(address_key, json.loads(self._value(self._MAILBOXES, id=mail_id) or "[]")))
-        served.update(address_key(decoded(each)) for each in self._values(self._LIVE_MAILBOXES, id=mail_id))
+        past = json.loads(self._value("SELECT mailboxes FROM email_mail WHERE id = :id", id=mail_id) or "[]")
+        live = f"SELECT {_raw('coalesce(mailbox, to_address)')} FROM email_queue WHERE mail_id = :id"
+        served, added = set(map(address_key, [*past, *map(decoded, self._values(live, id=mail_id))])), []
         served.difference_update(address_key(row.mailbox or row.recipient) for row in rows)
-        added = []
         for row in rows:
             found = {box: name for name in parse_recipients([row.recipient]) for box in self.router.mailboxes(name)}
             pairs = [(name, box) for box, name in found.items() if box != DISCARD and address_key(box) not in served]
             served.update(address_key(box) for _, box in pairs)
             name, box = pairs[0] if pairs else (row.recipient, next(iter(found), ""))
             # The duplicate guard remembers a deleted row only if it was fenced, so one about to go gets a fence.
-            self._change(self._SET_MAILBOX, [row.id], to_address=name, mailbox=box, fenced=not pairs)
+            self._update([row.id], "to_address = :to, mailbox = :box, fenced = :goes", to=name, box=box, goes=not pairs)
             added += self._add_siblings(row.id, pairs[1:])
             if not pairs:
                 why = "discarded by an alias" if box == DISCARD else "its mailbox has this mail under another name"
                 self.remove([row.id], "deleted", why)
                 self._record("discarded", {**row._replace(mailbox=box).fields(), "reason": why})
-        self._all(self._SET_MAILBOXES, id=mail_id, mailboxes=json.dumps(list(served)), recipients=len(served))
+        remember = "UPDATE email_mail SET mailboxes = :served, recipients = :count WHERE id = :id"
+        self._all(remember, id=mail_id, served=json.dumps(list(served)), count=len(served))
         return added
 
-    _TEXT_TYPE = fn.coalesce(Row.content_type, "text/plain")  # On a row without `message`, it shows that SQL made it.
-    _SHARED = (Row.state, Row.flight, Row.subject, Row.from_address, Row.mail_id, Row.lane, Row.sender, Row.priority)
-    _SIBLING = {  # noqa: RUF012
-        **{column: column for column in (*_SHARED, Row.send_after, Row.created)},
-        Row.content_type: fn.iif(Row.message.is_null(), Row.content_type, _TEXT_TYPE),
-        Row.to_address: SQL("pair.value ->> 0"),
-        Row.mailbox: SQL("pair.value ->> 1"),
-        Row.turn: Row.turn + SQL("pair.key + 1"),
-        Row.daemon_writes: SQL("-1"),
-    }
-    _NEW_SIBLINGS = Row.select(*_SIBLING.values()).from_(Row, SQL("json_each(:pairs) AS pair")).where(_IS_THIS_ROW)
-    _ADD_SIBLINGS = _sql(Row.insert_from(_NEW_SIBLINGS, list(_SIBLING)).returning(Row.id))
+    # A content_type on a row without `message` shows that SQL made it.
+    _SHARED = "state, flight, subject, from_address, mail_id, lane, sender, priority, send_after, created"
+    _ADD_SIBLINGS = f"""
+        INSERT INTO email_queue ({_SHARED}, to_address, mailbox, turn, daemon_writes, content_type)
+        SELECT {_SHARED}, pair.value ->> 0, pair.value ->> 1, turn + pair.key + 1, -1,
+            iif(message ISNULL, content_type, coalesce(content_type, 'text/plain'))
+        FROM email_queue, json_each(:pairs) AS pair WHERE email_queue.id = :id RETURNING id"""
 
     def _add_siblings(self, id: int, pairs: Sequence[tuple[str, str | None]]) -> list[int]:
         """More rows like this one, for these recipients and mailboxes."""
@@ -3758,37 +3640,36 @@ class Accepting(Placing):
             self.place(ids, mail.accepted)
         return ids[0]
 
-    _PAUSED = _sql(peewee.Select(columns=[_IS_PAUSED]))
-
     def accept_claimed(self, mail: Mail, client: str, lane: str) -> Job | None:
         """As `accept` and `claim`, but each row is written once. None, with nothing done, if a rule may apply to it."""
         has_rules = self.queue.repeat_limit or self.queue.redirect_to or self._may_have_users_triggers
-        if has_rules or self._value(self._PAUSED) or self._earlier_rows(mail):
+        if has_rules or self._value(f"SELECT {_IS_PAUSED}") or self._earlier_rows(mail):
             return None
         mail_id = self._add_mail(mail)
         return Job.of(mail, mail_id, self._add_rows(mail, mail_id, client, lane, State.SENDING), lane)
 
-    _COLUMNS = _sql(
-        Row.select(*map(_raw, (Row.from_address, Row.to_address, Row.subject, Row.content_type)))
-        .select_extend(peewee.Cast(fn.coalesce(Row.message, LongText.message, ""), "BLOB"))
-        .join(LongText, peewee.JOIN.LEFT_OUTER, on=LongText.id == Row.id)
-        .where(_IS_THIS_ROW)
-    )
-    _STATE = _sql(Row.select(Row.state).where(_IS_THIS_ROW))
+    _COLUMNS = f"""
+        SELECT {_raw("from_address")}, {_raw("to_address")}, {_raw("subject")}, {_raw("content_type")},
+            CAST(coalesce(message, (SELECT message {_LONG_TEXT}), '') AS BLOB)
+        FROM email_queue WHERE id = :id"""
 
     def columns(self, id: int) -> Columns:
         author, to, subject, content_type, text = (self._all(self._COLUMNS, id=id) or [(b"",) * 5])[0]
         return Columns(decoded(author), decoded(to), decoded(subject), decoded(content_type), text)
 
+    def state_of(self, id: int) -> str | None:
+        return cast("str | None", self._value("SELECT state FROM email_queue WHERE id = :id", id=id))
+
     def adopt(self, id: int, mail: Mail) -> None:
         """Store the mail that the intake has made of a row's `columns`."""
-        if self._value(self._STATE, id=id) == State.SENDING:
+        if self.state_of(id) == State.SENDING:
             self.accept(mail, "sql", adopting=id)
         else:  # Held or deleted since it was claimed.
             self._save(self.entries([id]))
 
-    _ADD_MAIL = _sql(StoredMail.insert(**_ps(*cast(Any, StoredMail)._meta.sorted_field_names[1:])))
-    _ADD_PIECE = _sql(Piece.insert(**_ps("mail_id", "start", "data")))
+    _ADD_MAIL = """
+        INSERT INTO email_mail (message_id, accepted, size, eight_bit, is_report, recipients, head, body, mailboxes)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"""
 
     def _add_mail(self, mail: Mail) -> int:
         size, count, body = mail.size, len(mail.recipients), memoryview(mail.body)
@@ -3799,16 +3680,19 @@ class Accepting(Placing):
         facts = (mail.message_id, max(mail.accepted, mail.send_after or 0), size, mail.eight_bit, mail.is_report, count)
         mailboxes = json.dumps(mail.recipients) if count > 1 else None
         mail_id = self._insert(self._ADD_MAIL, (*facts, mail.head, body[:PIECE], mailboxes))
-        for start in range(PIECE, len(body), PIECE):
-            self._all(self._ADD_PIECE, mail_id=mail_id, start=start, data=body[start : start + PIECE])
+        for at in range(PIECE, len(body), PIECE):
+            self._insert("INSERT INTO email_piece VALUES (NULL, ?, ?, ?)", (mail_id, at, body[at : at + PIECE]))
         return mail_id
 
-    _ENVELOPE = _ps("state", "flight", "to_address", "sender", "mail_id", "lane", "turn", "priority", "send_after")
-    _ENVELOPE |= {"from_address": _SENDER_OR_NULL}
-    _ADD_ROW = _sql(Row.insert(**_ENVELOPE, **_ps("subject", "created", "inserted"), daemon_writes=-1))
-    _ADOPTED_TYPE = fn.iif(Row.message.is_null(), Placing._TEXT_TYPE, Row.content_type)
-    _ADOPT_ROW = _sql(_update_rows(**_ENVELOPE, content_type=_ADOPTED_TYPE, crashes=0, due=None))
-    _REMEMBER = _sql(Seen.insert(**_ps("id", "time", "digest", "recipient")).on_conflict_ignore())
+    _ADD_ROW = """
+        INSERT INTO email_queue (state, flight, from_address, sender, to_address, subject, mail_id, lane, turn,
+            priority, send_after, created, inserted, daemon_writes)
+        VALUES (:state, :state = 'sending', nullif(:sender, ''), :sender, :to, :subject, :mail_id, :lane, :turn,
+            :priority, :send_after, :created, :inserted, -1)"""
+    _ADOPT = f"""
+        {Placing._PLACE}, state = :state, flight = 0, to_address = :to, mail_id = :mail_id, priority = :priority,
+        send_after = :send_after, crashes = 0,
+        content_type = iif(message ISNULL, coalesce(content_type, 'text/plain'), content_type)"""
 
     def _add_rows(
         self, mail: Mail, mail_id: int, client: str, lane: str | None, state: State, adopting: int | None = None
@@ -3816,8 +3700,7 @@ class Accepting(Placing):
         sender, recipients = mail.sender, mail.recipients
         values = {
             "state": state,
-            "flight": state is State.SENDING,
-            "to_address": recipients[0],
+            "to": recipients[0],
             "sender": sender,
             "mail_id": mail_id,
             "lane": lane,
@@ -3831,14 +3714,14 @@ class Accepting(Placing):
         if adopting is None:
             ids = [self._insert(self._ADD_ROW, values)]
         else:
-            self._change(self._ADOPT_ROW, ids := [adopting], **values)
-            self.forget(LongText, ids)
-            self.forget(Seen, ids)  # A program may give the id of a mail that has left no history.
+            self._update(ids := [adopting], self._ADOPT, **values)
+            self.forget("email_text", ids)
+            self.forget("email_seen", ids)  # A program may give the id of a mail that has left no history.
         if len(recipients) > 1:
             ids += self._add_siblings(ids[0], [(to, None) for to in recipients[1:]])
         if mail.digest and self.queue.duplicate_window:
             seen = ((id, mail.accepted, mail.digest, _digest(to)) for id, to in zip(ids, recipients, strict=True))
-            self._each(self._REMEMBER, seen)
+            self._each("INSERT OR IGNORE INTO email_seen (id, time, digest, recipient) VALUES (?, ?, ?, ?)", seen)
         for at in range(0, len(ids), BATCH):
             some = recipients[at : at + BATCH]
             fields = log_fields(ids[at], sender, ",".join(some), mail.message_id)
@@ -3852,11 +3735,9 @@ class Accepting(Placing):
         _require_effect(self._sqlite.changes() == 1)
         return self._sqlite.last_insert_rowid()
 
-    _EARLIER = _sql(
-        Seen.select(Seen.recipient, Seen.id, (Row.state == State.FAILED) & Row.mailbox.is_null())
-        .join(Row, peewee.JOIN.LEFT_OUTER, on=Row.id == Seen.id)
-        .where((Seen.digest == _p("digest")) & (Seen.time > _p("since")))
-    )
+    _EARLIER = """
+        SELECT seen.recipient, seen.id, state = 'failed' AND mailbox ISNULL
+        FROM email_seen AS seen LEFT JOIN email_queue USING (id) WHERE seen.digest = :digest AND seen.time > :since"""
 
     def _earlier_rows(self, mail: Mail) -> list[Any]:
         """What the duplicate guard remembers of this very mail."""
@@ -3881,15 +3762,13 @@ class Accepting(Placing):
             fresh.append(recipient)
         return mail._replace(recipients=fresh), earlier_id
 
-    _REPEATS = _sql(Repeat.select(fn.count()).where((Repeat.digest == _p("digest")) & (Repeat.time > _p("since"))))
-    _ADD_REPEAT = _sql(Repeat.insert(**_ps("time", "digest")))
-
     def _hold_repeats(self, mail: Mail, ids: Sequence[int], rate: Rate) -> None:
         error = f"repeat_limit: more than {rate.limit} in {rate.seconds:g}s with this sender, recipient and subject"
+        repeats = "SELECT count(*) FROM email_repeat WHERE digest = :digest AND time > :since"
         for row in self.entries(ids):
             digest = _digest(mail.sender, row.recipient, mail.subject)
-            if self._value(self._REPEATS, digest=digest, since=mail.accepted - rate.seconds) < rate.limit:
-                self._all(self._ADD_REPEAT, digest=digest, time=mail.accepted)
+            if self._value(repeats, digest=digest, since=mail.accepted - rate.seconds) < rate.limit:
+                self._insert("INSERT INTO email_repeat (time, digest) VALUES (?, ?)", (mail.accepted, digest))
             else:
                 self._hold([row], error)
 
@@ -3897,14 +3776,13 @@ class Accepting(Placing):
 class Store(Accepting):
     """The whole store. It adds the upkeep: what a start, new settings and the passing of time do to rows."""
 
-    _IN_FLIGHT = _sql(Row.select(Row.id, Row.fenced).where(Row.state.in_(list(State)) & (Row.flight == 1)))
-
     def recover(self, now: float) -> None:
         """Deal with the rows that the previous process left in flight."""
         self._last_turn = int(now * 10**6)  # After those of every earlier process.
-        self.lanes.update(self.waiting_lanes())
-        is_fenced, alone = dict(self._all(self._IN_FLIGHT)), self.notes().get("alone")
+        self.lanes.update(self.lanes_where())
+        is_fenced = dict(self._all(f"SELECT id, fenced FROM email_queue WHERE {_IN_ANY_STATE} AND flight = 1"))
         stopped = Outcome(Verdict.UNCERTAIN, "the process stopped before it had recorded the relay's reply", Step.DOT)
+        alone = self.notes().get("alone")
         for row in self.entries(is_fenced):
             is_blamed = row.crashes < SUSPECT_CRASHES or alone == mail_key(row.id, row.mail_id)
             crashes = row.crashes + 1 if is_blamed else row.crashes
@@ -3917,11 +3795,6 @@ class Store(Accepting):
             if crashes >= GUILTY_CRASHES:
                 self._hold([row], f"the process crashed {GUILTY_CRASHES} times while handling this mail")
 
-    _UNPLACE_ALL = _sql(Row.update(lane=None).where(Row.lane.is_null(False)))
-    _RETIME_ALL = _sql(Row.update(due=UNKNOWN_DUE).where(Row.state.in_([State.DEFERRED, State.FAILED])))
-    _LAST_ID = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'email_queue'"
-    _AFTER_ID = _sql(Row.select(Row.id).where(Row.id > _p("id")).order_by(Row.id).limit(BATCH))
-
     def apply_settings(self) -> None:
         """Bring the rows into line with settings that differ from those last in force."""
         queue, notes, routes = self.queue, self.notes(), self.router.settings.routes
@@ -3929,46 +3802,51 @@ class Store(Accepting):
         routing = json.dumps([relays, [] if list(routes) == [ANY_SENDER] else [queue.default_from, host_name()]])
         timing = json.dumps([queue.retry_delay, queue.max_tries, queue.keep_failed])
         if notes.get("routing") != routing:
-            self._all(self._UNPLACE_ALL)
+            self._all("UPDATE email_queue SET lane = NULL WHERE lane NOTNULL")
         if notes.get("timing") != timing:
-            self._all(self._RETIME_ALL)
-        # The redirect in force, the last id from before it, and its exceptions.
-        inbox, last_id, exceptions = json.loads(notes.get("redirect", "[null, 0, []]"))
-        if not inbox:
-            last_id = self._value(self._LAST_ID) if queue.redirect_to else 0
-        elif not queue.redirect_to:
-            why = f"it was accepted while mail was redirected to {inbox}; `release` sends it to its real recipient"
-            while ids := self._values(self._AFTER_ID, id=last_id):
-                rows, last_id = self.entries(ids, "hold"), ids[-1]
-                self._hold([row for row in rows if not is_among(row.mailbox or row.recipient, exceptions)], why)
-        redirect = json.dumps([queue.redirect_to, last_id if queue.redirect_to else 0, queue.redirect_except])
+            self._all(f"UPDATE email_queue SET due = {UNKNOWN_DUE} WHERE state IN ('deferred', 'failed')")
+        redirect = self._follow_redirect(*json.loads(notes.get("redirect", "[null, 0, []]")))
         new = {"routing": routing, "timing": timing, "redirect": redirect, "keeps history": int(queue.keep_history > 0)}
         self.set_notes({name: value for name, value in new.items() if notes.get(name) != value})
 
-    _IS_TIMED = Row.due.is_null(False) & Row.state.in_(MOVES["time"])
-    _IS_BACKING_OFF_TOO_LONG = (Row.state == State.QUEUED) & (Row.due > _p("now") + REFUSAL_BACKOFF.longest)
-    _IS_CREATED_LATER = Row.state.in_(list(State)) & (Row.created > _p("text"))
-    _FROM_THE_FUTURE = (
-        _sql(Row.update(due=UNKNOWN_DUE).where(_IS_TIMED & (Row.last_try_time > _p("text")))),
-        _sql(Row.update(due=UNKNOWN_DUE).where(_IS_BACKING_OFF_TOO_LONG)),
-        _sql(Row.update(report_due=0).where(Row.report_due > _p("now") + RECENT_FAILURE)),
-        _sql(Row.update(created=_p("text"), reset_time=None, **_AS_DAEMON).where(_IS_CREATED_LATER)),
-        _sql(History.update(time=_p("text")).where(History.time > _p("text"))),
-        *(_sql(each.update(time=_p("now")).where(each.time.between(_p("now"), NEVER / 2))) for each in (Kept, Seen)),
-        *(_sql(each.update(time=_p("now")).where(each.time > _p("now"))) for each in (Repeat, Offer)),
-    )
+    def _follow_redirect(self, inbox: str | None, last_id: int, exceptions: Sequence[str]) -> str:
+        """Given the redirect that was in force, the last id from before it and its exceptions, return the new ones."""
+        if not inbox:
+            last_id = self._value("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'email_queue'")
+        elif not self.queue.redirect_to:
+            why = f"it was accepted while mail was redirected to {inbox}; `release` sends it to its real recipient"
+            later = f"SELECT id FROM email_queue WHERE id > :id ORDER BY id LIMIT {BATCH}"
+            while ids := self._values(later, id=last_id):
+                rows, last_id = self.entries(ids, "hold"), ids[-1]
+                self._hold([row for row in rows if not is_among(row.mailbox or row.recipient, exceptions)], why)
+        return json.dumps(
+            [self.queue.redirect_to, last_id if self.queue.redirect_to else 0, self.queue.redirect_except]
+        )
+
+    _CORRECT_TIMES = f"""
+        UPDATE email_queue SET due = {UNKNOWN_DUE}
+            WHERE due NOTNULL AND state IN ('queued', 'scheduled', 'deferred', 'failed') AND last_try_time > :text;
+        UPDATE email_queue SET due = {UNKNOWN_DUE} WHERE state = 'queued' AND due > :now + {REFUSAL_BACKOFF.longest};
+        UPDATE email_queue SET report_due = 0 WHERE report_due > :now + {RECENT_FAILURE};
+        UPDATE email_queue SET created = :text, reset_time = NULL, {_AS_DAEMON}
+            WHERE {_IN_ANY_STATE} AND created > :text;
+        UPDATE email_history SET time = :text WHERE time > :text;
+        UPDATE email_kept SET time = :now WHERE time > :now AND time < {NEVER};
+        UPDATE email_seen SET time = :now WHERE time > :now;
+        UPDATE email_repeat SET time = :now WHERE time > :now;
+        UPDATE email_offer SET time = :now WHERE time > :now"""
 
     def correct_times(self, now: float) -> None:
         """What was written while the clock was fast must not wait for that time to come again."""
-        for statement in self._FROM_THE_FUTURE:
-            self._all(statement, now=now + 1, text=sql_time(int(now + 1)))
+        self._all(self._CORRECT_TIMES, now=now + 1, text=sql_time(int(now + 1)))
 
     # Chores: each is a cheap search for a batch of ids, and an action on it
 
-    _DUE = _sql(Row.select(Row.id).where((Row.state == _p("state")) & (Row.due <= _p("now"))).limit(BATCH))
+    def _batch(self, condition: str, **values: object) -> list[int]:
+        return sorted(self._values(f"SELECT id FROM email_queue WHERE {condition} LIMIT {BATCH}", **values))
 
     def due(self, state: State, now: float) -> list[int]:
-        return sorted(self._values(self._DUE, state=state.value, now=now))
+        return self._batch("state = :state AND due <= :now", state=state, now=now)
 
     def wake(self, ids: list[int], now: float) -> None:
         rows = {row: after_wait(row, now, self.queue) for row in self.entries(ids, "time")}
@@ -3983,44 +3861,35 @@ class Store(Accepting):
             self._record("expired", {}, len(expired))
             self.set_notes({"last expired": now})
 
-    _NEXT_OUTAGE_LANE = _sql(Row.select(fn.min(Row.lane)).where((Row.outage == 1) & (Row.lane > _p("lane"))))
-    _IS_REVIVABLE = (Row.outage == 1) & _unindexed(Row.state).in_([State.DEFERRED, State.FAILED])
-    _REVIVABLE = _sql(Row.select(Row.id).where(_IS_REVIVABLE & _is(Row.lane, _p("lane"))).limit(BATCH))
-    _UNSET = dict.fromkeys(["last_try_time", "lane", "due"])
-    _REVIVE = _sql(_update_rows(state=State.QUEUED, retry_count=0, outage=0, reset_time=_p("time"), **_UNSET))
-
     def spent_on_outage(self, routes: Sequence[str]) -> list[int]:
         """Rows of these routes, or of none, whose last try was spent on an outage."""
-        lanes = [lane for lane in self._distinct_lanes(self._NEXT_OUTAGE_LANE) if Lane.of(lane).route in routes]
-        return sorted(id for lane in (None, *lanes) for id in self._values(self._REVIVABLE, lane=lane))
+        lanes = [lane for lane in self.lanes_where("outage = 1") if Lane.of(lane).route in routes]
+        in_lane = "outage = 1 AND +state IN ('deferred', 'failed') AND lane IS :lane"
+        return sorted(id for lane in (None, *lanes) for id in self._batch(in_lane, lane=lane))
 
     def revive(self, ids: list[int], now: float) -> None:
         """Unlike an operator's reset, this keeps `backoffs` and `symptoms`: what relays have said of a row stands."""
-        self._change(self._REVIVE, ids, time=sql_time(int(now)))
+        anew = "state = 'queued', retry_count = 0, last_try_time = NULL, outage = 0, lane = NULL, due = NULL"
+        self._update(ids, f"{anew}, reset_time = :time", time=sql_time(int(now)))
         self._record("revived", {"rows": len(ids)})
 
-    _UNREPORTED = _sql(Row.select(Row.id).where(Row.report_due <= _p("now")).limit(BATCH))
-    _HEAD = _sql(StoredMail.select(StoredMail.head).where(StoredMail.id == _p("id")))
-    _REPORTED = _sql(Row.update(report_due=None, report_id=_p("report_id")).where(_among_ids(Row.id)))
-
     def unreported(self, now: float) -> list[int]:
-        return sorted(self._values(self._UNREPORTED, now=now))
+        return self._batch("report_due <= :now", now=now)
 
     def head(self, row: Entry) -> bytes | None:
+        if row.id in self._damaged:
+            return None
         with self._touching_mail_of(row.id):
-            return None if row.id in self._damaged else cast("bytes | None", self._value(self._HEAD, id=row.mail_id))
+            return cast("bytes | None", self._value("SELECT head FROM email_mail WHERE id = :id", id=row.mail_id))
 
     def record_report(self, ids: Sequence[int], report: Mail | None) -> None:
         queued = self.entries([self.accept(report, f"report:{ids[0]}")]) if report else []
-        self._change(self._REPORTED, ids, report_id=queued[0].mail_id if queued else 0)
-
-    _LATEST_HISTORY = _sql(
-        History.select(fn.unixepoch(History.time)).order_by(History.time.desc()).offset(1000).limit(1)
-    )
+        self._update(ids, "report_due = NULL, report_id = :report", report=queued[0].mail_id if queued else 0)
 
     def history_to_spare(self) -> list[int]:
         """The newest thousand stay, as they take too little room to matter."""
-        return self.old_ids(History, latest + 1) if (latest := self._value(self._LATEST_HISTORY)) else []
+        latest = self._value("SELECT unixepoch(time) FROM email_history ORDER BY time DESC LIMIT 1 OFFSET 1000")
+        return self.old_ids("email_history", latest + 1) if latest else []
 
 
 # ======================================================================================================================
@@ -4685,7 +4554,6 @@ class Pick(NamedTuple):
 
     lane: str
     sender: str
-    room: int
     is_unrivalled: bool = False  # No other sender or lane waits, so it may have several turns at once.
     id: int | None = None  # The row to be a probe,
     stop: Stop | None = None  # for this stop.
@@ -4783,12 +4651,12 @@ class Scheduler:
         lanes = [] if ANY_SENDER in relay.stops else sorted(self._store.lanes)
         lanes.sort(key=lambda lane: (Lane.of(lane).rank if waited[lane] < PASSED_OVER_LIMIT else -1, -waited[lane]))
         for lane in lanes:
-            if not self._is_first_choice(relay, lane, now) or (room := relay.room(lane, now)) <= 0:
+            if not self._is_first_choice(relay, lane, now) or relay.room(lane, now) <= 0:
                 continue
             is_empty = True
             for sender, is_only in itertools.islice(store.senders(lane, relay.last_sender.get(lane)), SENDERS_A_LOOK):
                 if self._carrier(lane, sender, now) is relay and not self._stop_for(relay, sender):
-                    return Pick(lane, sender, room, is_only and len(lanes) == 1)
+                    return Pick(lane, sender, is_only and len(lanes) == 1)
                 relay.last_sender[lane], is_empty = sender, False
             if is_empty and store is self._store:  # A reader does not see the rows of a commit that is under way.
                 store.lanes.discard(lane)
@@ -4811,12 +4679,12 @@ class Scheduler:
         for row in store.entries(dict.fromkeys(ids), "placing"):
             lane, is_new = row.lane or "", row.id in stop.new_rows
             is_for_here = lane and self._carrier(lane, row.sender, now) is relay
-            if is_for_here and self._stop_for(relay, row.sender) is stop and (room := relay.room(lane, now)) > 0:
+            if is_for_here and self._stop_for(relay, row.sender) is stop and relay.room(lane, now) > 0:
                 likeness = int((row.sender, row.subject) in stop.flows)
                 likeness += domain_of(row.mailbox or row.recipient) in stop.domains
                 # The least wins: new if the probe is early, never offered, unlike the refused, new, seldom offered.
                 rank = (is_early and not is_new, row.attempts > 0, likeness, not is_new, row.attempts)
-                candidates.append((rank, Pick(lane, row.sender, room, id=row.id, stop=stop)))
+                candidates.append((rank, Pick(lane, row.sender, id=row.id, stop=stop)))
         return min(candidates, key=operator.itemgetter(0))[1] if candidates else None
 
     def _note_new_rows(self, now: float) -> None:
@@ -4845,21 +4713,17 @@ class Scheduler:
             for _ in range(count + BATCH):  # Some rows turn out to be damaged, or to need placing anew.
                 if len(jobs) == count or not (pick := self._pick(self._store, relay)):
                     break
-                is_careful = relay.state is Health.PAUSED or not pick.is_unrivalled
-                most, before = 1 if is_careful else min(count - len(jobs), pick.room), len(jobs)
-                found, has_more = self._store.read_jobs(pick.lane, pick.sender, pick.id, most, pick.room)
-                for job in found:
-                    if not self._may_start(relay, job.mail_id if job.crashes >= SUSPECT_CRASHES else None):
-                        break
-                    self.start(relay, job)
-                    if pick.stop:
-                        pick.stop.begin_probe(job, pick.id or 0)
-                    jobs.append(job)
-                self._store.claim([id for job in jobs[before:] for id in job.rows])
-                if len(jobs) - before < len(found):
-                    break
-                if not (has_more or is_careful):
-                    self._store.lanes.discard(pick.lane)
+                most = count - len(jobs) if pick.is_unrivalled else 1
+                for id in [pick.id] if pick.id else self._store.waiting_from(pick.lane, pick.sender, most):
+                    room = relay.room(pick.lane, self._clock.monotonic())
+                    if room > 0 and (job := self._store.read_job(id, room)):
+                        if not self._may_start(relay, job.mail_id if job.crashes >= SUSPECT_CRASHES else None):
+                            return jobs
+                        self.start(relay, job)
+                        jobs.append(job)
+                        self._store.claim(list(job.rows))
+                        if pick.stop:
+                            pick.stop.begin_probe(job, id)
         except Exception:
             for job in jobs:
                 self.unclaim(relay, job)
@@ -4996,7 +4860,7 @@ class Scheduler:
     def look(self, reader: Store) -> None:
         """Take in what other programs have done to the waiting rows, and end the stops that no mail needs."""
         now = self._clock.monotonic()
-        self._store.lanes.update(reader.waiting_lanes())
+        self._store.lanes.update(reader.lanes_where())
         self._note_new_rows(now)
         for relay in self.relays:
             for key, stop in list(relay.stops.items()):
@@ -5030,9 +4894,9 @@ class Scheduler:
         is_short = shortfall and shortfall > reader.free_bytes()
         kept_for = 0 if is_short else max(store.queue.keep_sent, 5)
         most = 5 if shortfall else 50  # secure_delete zeroes each freed page, which takes room in the WAL.
-        chores.append(self._forgetting(Kept, kept_for, most))
+        chores.append(self._forgetting("email_kept", kept_for, most))
         if is_short:
-            chores.append(Chore(Store.history_to_spare, functools.partial(store.forget, History)))
+            chores.append(Chore(Store.history_to_spare, functools.partial(store.forget, "email_history")))
         found = [chore for chore in chores if chore.find(reader)]
         # Nothing is given up or purged before each relay has been tried, and what an outage failed has been revived.
         if is_reviving := bool(revival.find(reader)):
@@ -5046,19 +4910,21 @@ class Scheduler:
 
     def _purges(self) -> Iterator[Chore]:
         queue = self._store.queue
-        yield self._forgetting(Seen, queue.duplicate_window)
-        yield self._forgetting(Repeat, queue.repeat_limit.seconds if queue.repeat_limit else 0)
-        yield self._forgetting(Offer, max((each.settings.rate or Rate(0, 0)).seconds for each in self.relays))
+        yield self._forgetting("email_seen", queue.duplicate_window)
+        yield self._forgetting("email_repeat", queue.repeat_limit.seconds if queue.repeat_limit else 0)
+        yield self._forgetting("email_offer", max((each.settings.rate or Rate(0, 0)).seconds for each in self.relays))
         # In steps of up to an hour, so that an idle daemon does not write at every poll.
         step = min(max(queue.keep_history / 24, 1), HOUR)
-        yield self._forgetting(History, queue.keep_history + (self._clock.time() % step if queue.keep_history else -1))
+        yield self._forgetting(
+            "email_history", queue.keep_history + (self._clock.time() % step if queue.keep_history else -1)
+        )
 
     def _waking(self, state: State) -> Chore:
         """One for each state, so that a purge which a user's trigger refuses holds up no retry."""
         now = self._clock.time()
         return Chore(lambda each: each.due(state, now), functools.partial(self._store.wake, now=now))
 
-    def _forgetting(self, table: Any, age: float, most: int | None = None) -> Chore:
+    def _forgetting(self, table: str, age: float, most: int | None = None) -> Chore:
         before = self._clock.time() - age
         return Chore(lambda each: each.old_ids(table, before)[:most], functools.partial(self._store.forget, table))
 
@@ -6915,6 +6781,17 @@ CONDITIONS = {
     "held": ("Mail is held ({}).", "See `mailqueued list --state held`, then release or delete it."),
 }
 
+
+class Listing(NamedTuple):
+    """The queue or the history, as operators see it."""
+
+    columns: Mapping[str, Any]  # By the names that they are shown under.
+    state: Any
+    error: Any
+    time: Any
+    order: Sequence[Any]
+
+
 _HAS_NEXT_TRY = Row.state.in_([State.QUEUED, State.DEFERRED]) & (Row.due > 0)
 _NEXT_TRY = fn.iif(_HAS_NEXT_TRY, fn.datetime(Row.due, "unixepoch"), None)
 _ROW_COLUMNS = {
@@ -6927,6 +6804,8 @@ _ROW_COLUMNS = {
     **{name: getattr(Row, name) for name in ("send_after", "created", "error", "content_type", "message")},
 }
 _HISTORY_COLUMNS = {name: field for name, field in cast(Any, History)._meta.fields.items() if name != "mail_id"}
+QUEUE = Listing(_ROW_COLUMNS, Row.state, Row.error, Row.created, [Row.id])
+HISTORY = Listing(_HISTORY_COLUMNS, History.outcome, History.reply, History.time, [History.time, History.id])
 
 
 class Trouble(NamedTuple):
@@ -6992,6 +6871,11 @@ def state_of(row: Mapping[str, Any]) -> str:
     return str(row.get("state") or row["outcome"])
 
 
+def _as_bytes(column: Any) -> Any:
+    """As `_raw`."""
+    return fn.coalesce(fn.substr(peewee.Cast(column, "BLOB"), 1, PIECE), "")
+
+
 def _contains(column: Any, text: str) -> Any:
     """Without regard to case. LIKE knows the case of ASCII only, so other text is spelled out for GLOB."""
     if "ss" in text.casefold() and getattr(column, "name", "") == "subject":
@@ -7012,7 +6896,7 @@ def _has_address(column: Any, text: str) -> Any:
     is_domain = text.startswith("@")
     is_alone = fn.lower(fn.substr(column, -len(text)) if is_domain else column) == text.lower()  # The quick case.
     boundary = "" if is_domain else r"(?<![^\s<,;])"
-    is_in_list = fn.search(boundary + re.escape(text) + r"(?![^\s>,;])", _raw(column))
+    is_in_list = fn.search(boundary + re.escape(text) + r"(?![^\s>,;])", _as_bytes(column))
     return _contains(column, text) & (is_alone | is_in_list)
 
 
@@ -7020,14 +6904,14 @@ def _is_message_id(column: Any, text: str) -> Any:
     return fn.trim(column, "<>") == text.strip("<>")
 
 
-def _condition(selection: Selection, columns: Mapping[str, Any], state: Any, error: Any, when: Any) -> Any:
-    """For the queue or the history, which differ in what they call the last three."""
+def _condition(selection: Selection, listing: Listing) -> Any:
+    columns, state, error, when, _ = listing
     recipients, sender = (columns["to_address"], columns["delivered_to"]), columns["from_address"]
     condition: Any = SQL("1")
     if selection.ids:
         condition &= columns["id"].in_(selection.ids)
     if selection.states:
-        condition &= _unindexed(state).in_(selection.states)
+        condition &= peewee.NodeList((SQL("+"), state)).in_(selection.states)  # The index would need a sort.
     if selection.since is not None:
         condition &= when >= sql_time(int(selection.since))
     if selection.before is not None:
@@ -7061,19 +6945,16 @@ class Views(Store):
 
     # At a glance
 
-    _WAIT_BEGAN = fn.unixepoch(fn.min(fn.max(Row.created, fn.coalesce(Row.send_after, ""))))
-    _COUNT = _sql(Row.select(fn.count(), _WAIT_BEGAN).where(Row.state == _p("state")))
-    _OLDEST_REVIVABLE = _sql(Row.select(_WAIT_BEGAN).where((Row.outage == 1) & (_unindexed(Row.state) == State.FAILED)))
-    _HAS_FAILED_SINCE = (Row.state == State.FAILED) & (Row.due >= 0) & (Row.last_try_time >= _p("time"))
-    _FAILED_SINCE = _sql(Row.select(fn.count()).where(_HAS_FAILED_SINCE))
+    _WAITING_SINCE = "SELECT count(*), unixepoch(min(max(created, coalesce(send_after, '')))) FROM email_queue"
+    _FAILED_SINCE = "FROM email_queue WHERE state = 'failed' AND due >= 0 AND last_try_time >= :time"
 
     def survey(self) -> Survey:
         now, notes, (is_running, pid) = time.time(), self.notes(), running_daemon(self.path)
-        found = {state.value: self._all(self._COUNT, state=state.value)[0] for state in State}
+        found = {state.value: self._all(f"{self._WAITING_SINCE} WHERE state = '{state}'")[0] for state in State}
         counts = {state: count for state, (count, _) in found.items()}
         began = [found[state][1] for state in (State.QUEUED, State.SENDING, State.DEFERRED)]
         if self.queue.keep_failed is None:
-            began.append(self._value(self._OLDEST_REVIVABLE))
+            began.append(self._all(f"{self._WAITING_SINCE} WHERE outage = 1 AND +state = 'failed'")[0][1])
         oldest = max((max(now - each, 0) for each in began if each), default=None)
         relays = self.live_relays or json.loads(notes.get("relays", "[]"))
         if not is_running:
@@ -7105,7 +6986,7 @@ class Views(Store):
             yield "paused", 1, " and ".join(pausers)
         if survey.oldest and survey.oldest > WAITING_TOO_LONG:
             yield "waiting", 1, age(survey.oldest)
-        if failed := self._value(self._FAILED_SINCE, time=sql_time(int(now - HOUR))):
+        if failed := self._value(f"SELECT count(*) {self._FAILED_SINCE}", time=sql_time(int(now - HOUR))):
             yield "failed", 1, count_of(failed, "recipient")
         if 0 <= now - notes.get("last expired", 0) < HOUR:
             yield "expired", 1, ""
@@ -7113,89 +6994,74 @@ class Views(Store):
             if survey.counts[state]:
                 yield state, 1, count_of(survey.counts[state], "recipient")
 
-    _ERRORS = _sql(Row.select(_raw(Row.error)).where(Row.state == _p("state")).limit(ERROR_SAMPLE))
-
     def commonest_errors(self) -> list[tuple[str, int]]:
-        errors = Counter(error for state in State for error in self._values(self._ERRORS, state=state.value) if error)
+        sample = f"SELECT {_raw('error')} FROM email_queue WHERE state = :state LIMIT {ERROR_SAMPLE}"
+        errors = Counter(error for state in State for error in self._values(sample, state=state) if error)
         return [(decoded(error), count) for error, count in errors.most_common(5)]
-
-    _IS_BETWEEN = (History.time >= _p("start")) & (History.time < _p("end"))
-    _SENT_BETWEEN = _sql(History.select(fn.count()).where(_IS_BETWEEN & (History.outcome == "sent")))
-    _HOUR = fn.substr(Row.last_try_time, 1, 13)
-    _FAILED_BY_HOUR = _sql(Row.select(_HOUR, fn.count()).where(_HAS_FAILED_SINCE).group_by(_HOUR))
 
     def by_hour(self, hours: int) -> list[tuple[str, int, int]]:
         """The start of each of the last hours, the recipients sent in it, and the failed rows last tried in it."""
         starts = [sql_time(int(time.time() // HOUR - ago) * HOUR) for ago in range(hours - 1, -2, -1)]
-        failed = dict(self._all(self._FAILED_BY_HOUR, time=starts[0]))
-        return [
-            (start, self._value(self._SENT_BETWEEN, start=start, end=end), failed.get(start[:13], 0))
-            for start, end in itertools.pairwise(starts)
-        ]
+        failures = f"SELECT substr(last_try_time, 1, 13), count(*) {self._FAILED_SINCE} GROUP BY 1"
+        sent = "SELECT count(*) FROM email_history WHERE time >= :start AND time < :end AND outcome = 'sent'"
+        failed, spans = dict(self._all(failures, time=starts[0])), itertools.pairwise(starts)
+        return [(start, self._value(sent, start=start, end=end), failed.get(start[:13], 0)) for start, end in spans]
 
     # Rows. The ids are found first, so that no snapshot stays open while a reader takes its time.
 
-    def _ids(self, query: Any) -> Sequence[int]:
-        return array.array("q", (id for (id,) in self._one_by_one(*query.sql())))
+    def ids(self, selection: Selection, listing: Listing = QUEUE, *, newest: int | None = None) -> Sequence[int]:
+        """All of them, oldest first, or so many of the `newest`, newest first."""
+        query = listing.state.model.select(listing.columns["id"]).where(_condition(selection, listing)).limit(newest)
+        query = query.order_by(*(column.desc() if newest else column for column in listing.order))
+        try:
+            return array.array("q", (id for (id,) in self._sqlite.execute(*query.sql())))
+        except apsw.Error as error:
+            raise self._translated(error) from error
 
-    def row_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
-        query = Row.select(Row.id).where(_condition(selection, _ROW_COLUMNS, Row.state, Row.error, Row.created))
-        return self._ids(query.order_by(Row.id.desc()).limit(newest) if newest else query.order_by(Row.id))
-
-    def history_ids(self, selection: Selection, *, newest: int | None = None) -> Sequence[int]:
-        condition = _condition(selection, _HISTORY_COLUMNS, History.outcome, History.reply, History.time)
-        query = History.select(History.id).where(condition)
-        return self._ids(query.order_by(History.time.desc(), History.id.desc()).limit(newest))
-
-    def _read(self, columns: Mapping[str, Any], ids: Sequence[int]) -> Iterator[dict[str, Any]]:
-        selected = [fn.iif(fn.typeof(each) == "text", _raw_or_empty(each), each) for each in columns.values()]
-        query = _sql(columns["id"].model.select(*selected).where(columns["id"] == _p("id")))
+    def rows(
+        self, ids: Sequence[int], listing: Listing = QUEUE, *, with_text: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        columns = {name: column for name, column in listing.columns.items() if with_text or name != "message"}
+        selected = [fn.iif(fn.typeof(each) == "text", _as_bytes(each), each) for each in columns.values()]
+        query = _sql(listing.state.model.select(*selected).where(columns["id"] == SQL(":id")))
         return (dict(zip(columns, _decoded_row(row), strict=True)) for id in ids for row in self._all(query, id=id))
-
-    def rows(self, ids: Sequence[int], *, with_text: bool = False) -> Iterator[dict[str, Any]]:
-        return self._read({name: each for name, each in _ROW_COLUMNS.items() if with_text or name != "message"}, ids)
-
-    def history(self, ids: Sequence[int]) -> Iterator[dict[str, Any]]:
-        return self._read(_HISTORY_COLUMNS, ids)
 
     def find(self, id: int) -> dict[str, Any]:
         """A row of the queue, which has a `state`, or else of the history, which has an `outcome`."""
-        for row in itertools.chain(self.rows([id], with_text=True), self.history([id])):
+        for row in itertools.chain(self.rows([id], with_text=True), self.rows([id], HISTORY)):
             return row
         raise UserError(f"no mail has the id {id}, in the queue or in `mailqueued history`")
 
-    _MAIL_OF_ROW = _sql(Row.select(Row.mail_id).where(_IS_THIS_ROW))
-    _KEPT_MAIL = _sql(
-        History.select(Kept.id)
-        .join(Kept, on=Kept.id == History.mail_id)
-        .join(StoredMail, on=StoredMail.id == Kept.id)  # Which is gone if its row was deleted in flight.
-        .where((History.id == _p("id")) & (History.outcome == "sent") & (Kept.time > _p("since")))
-    )
-    _CONTENT = _sql(StoredMail.select(StoredMail.head, StoredMail.body).where(StoredMail.id == _p("id")))
+    def raw_columns(self, id: int) -> Columns | None:
+        """Those of an SQL row that has not been made into mail."""
+        is_raw = self._all("SELECT 1 FROM email_queue WHERE id = :id AND mail_id ISNULL", id=id)
+        return self.columns(id) if is_raw else None
+
+    _CONTENT = """
+        SELECT id, head, body FROM email_mail WHERE id = coalesce(
+            (SELECT mail_id FROM email_queue WHERE id = :id),
+            (SELECT kept.id FROM email_history AS past JOIN email_kept AS kept ON kept.id = past.mail_id
+                WHERE past.id = :id AND outcome = 'sent' AND kept.time > :since))"""
 
     def content(self, id: int, most: int = sys.maxsize) -> bytes | None:
         """At least so much of a row's message, or of the one that its columns stand for. None if it is gone."""
         kept_since = time.time() - self.queue.keep_sent if self.queue.keep_sent else NEVER
         with self.snapshot():
-            found = self._values(self._MAIL_OF_ROW, id=id) or self._values(self._KEPT_MAIL, id=id, since=kept_since)
-            if not found or found[0] is None:
-                return self.columns(id).composed()[0] if found else None
-            rest = (self.piece(found[0], at) or b"" for at in range(PIECE, most, PIECE))
-            return b"".join([*self._all(self._CONTENT, id=found[0])[0], *itertools.takewhile(bool, rest)])
+            for mail_id, head, body in self._all(self._CONTENT, id=id, since=kept_since):
+                rest = (self.piece(mail_id, at) or b"" for at in range(PIECE, most, PIECE))
+                return b"".join([head, body, *itertools.takewhile(bool, rest)])
+            return columns.composed()[0] if (columns := self.raw_columns(id)) else None
 
 
-_HELD_BY_HAND = SQL("'held by an operator' || coalesce('; before: ' || error, '')")
-# What an operator's commands set, in the states that MOVES allows. The triggers do the rest.
-_CHANGES: dict[str, dict[str, object]] = {
-    "retry": {"retry_count": 0, "last_try_time": None},
-    "hold": {"state": State.HELD, "outage": 0, "error": _HELD_BY_HAND},
-    "release": {
-        "state": fn.iif(Row.flight, State.SENDING, State.QUEUED),
-        **dict.fromkeys(["retry_count", "crashes", "resent", "backoffs"], 0),
-        **dict.fromkeys(["last_try_time", "error", "symptoms"]),
-        "send_after": fn.iif(Row.state == State.SCHEDULED, fn.datetime("now"), Row.send_after),
-        "reset_time": fn.datetime("now"),
-    },
+# What an operator's commands do, in the states that MOVES allows. The triggers do the rest.
+_CHANGES = {
+    "retry": "UPDATE email_queue SET retry_count = 0, last_try_time = NULL",
+    "hold": """UPDATE email_queue SET state = 'held', outage = 0,
+        error = 'held by an operator' || coalesce('; before: ' || error, '')""",
+    "release": """UPDATE email_queue SET state = iif(flight, 'sending', 'queued'), retry_count = 0, crashes = 0,
+        resent = 0, backoffs = 0, last_try_time = NULL, error = NULL, symptoms = NULL, reset_time = datetime('now'),
+        send_after = iif(state = 'scheduled', datetime('now'), send_after)""",
+    "delete": "DELETE FROM email_queue",
 }
 
 
@@ -7213,17 +7079,17 @@ class Admin(Views):
 
     def ids_for(self, command: str, selection: Selection) -> Sequence[int]:
         states = self.states_for(command, selection)
-        return self.row_ids(dataclasses.replace(selection, states=states)) if states else []
+        return self.ids(dataclasses.replace(selection, states=states)) if states else []
 
     def change(self, command: str, ids: Sequence[int], states: Sequence[str]) -> int:
         """Apply a command to those rows that are still in these states, in short transactions. Return their number."""
-        query, changed = Row.delete() if command == "delete" else Row.update(**_CHANGES[command]), 0
-        statement = _sql(query.where(_among_ids(Row.id) & _unindexed(Row.state).in_(states)))
+        statement = f"{_CHANGES[command]} WHERE {_IDS} AND +state IN (SELECT value FROM json_each(:states))"
+        changed = 0
         for at in range(0, len(ids), BATCH):
             with self.transaction():
                 began = time.monotonic()
                 for id in ids[at : at + BATCH]:  # A statement keeps a copy in memory of each page that it changes.
-                    changed += self._change(statement, [id])
+                    changed += self._change(statement, [id], states=json.dumps(states))
             time.sleep(max((time.monotonic() - began) / 2, 0.003))  # The daemon's turn at the lock.
         return changed
 
@@ -7246,7 +7112,7 @@ class Admin(Views):
         if dry_run:
             return 0, ", ".join(recipients)
         with self.transaction():
-            if state == State.FAILED and self._value(self._STATE, id=id) != State.FAILED:
+            if state == State.FAILED and self.state_of(id) != State.FAILED:
                 raise UserError(f"mail {id} is no longer failed")
             new = self.accept(mail._replace(priority=row.get("priority") or mail.priority), client, place=False)
             if state == State.FAILED:
@@ -7254,8 +7120,7 @@ class Admin(Views):
         return new, ", ".join(recipients)
 
     def _original(self, row: Mapping[str, Any], address: str | None) -> Submitted:
-        if self._values(self._MAIL_OF_ROW, id=row["id"]) == [None]:  # An SQL row that never became mail.
-            columns = self.columns(row["id"])
+        if columns := self.raw_columns(row["id"]):
             return columns._replace(to_address=address or columns.to_address).composed()
         if not (content := self.content(row["id"])):
             raise UserError(f"the content of mail {row['id']} is gone; queue.keep_sent keeps it for resend")
@@ -8367,11 +8232,11 @@ class WebPage:
     def _search(self, selection: Selection, page: int) -> str:
         """The queue, newest first, and then the history."""
         views, start, end = self._admin, (page - 1) * PAGE_ROWS, page * PAGE_ROWS
-        in_queue = [] if set(selection.states) & set(OUTCOMES) else views.row_ids(selection, newest=end + 1)
+        in_queue = [] if set(selection.states) & set(OUTCOMES) else views.ids(selection, newest=end + 1)
         skips_history = len(in_queue) > end or set(selection.states) & set(State)
-        finished = [] if skips_history else views.history_ids(selection, newest=end + 1 - len(in_queue))
+        finished = [] if skips_history else views.ids(selection, HISTORY, newest=end + 1 - len(in_queue))
         ids, split = [*in_queue, *finished][start:end], max(len(in_queue) - start, 0)
-        rows = [*views.rows(ids[:split]), *views.history(ids[split:])]
+        rows = [*views.rows(ids[:split]), *views.rows(ids[split:], HISTORY)]
         links = [("Newer", self._search_link(page=page - 1))] if page > 1 else []
         if len(in_queue) + len(finished) > end:
             links.append(("Older", self._search_link(page=page + 1)))
@@ -9429,7 +9294,7 @@ def _print_queue(rows: Iterable[Mapping[str, Any]]) -> None:
 
 @with_database
 def list_rows(views: Views, arguments: argparse.Namespace) -> int:
-    ids = views.row_ids(selection := _selection(arguments))
+    ids = views.ids(selection := _selection(arguments))
     if arguments.json:
         for row in views.rows(ids, with_text=True):
             print(json.dumps(row))
@@ -9446,7 +9311,7 @@ def history(views: Views, arguments: argparse.Namespace) -> int:
     def cells(row: Mapping[str, Any]) -> tuple[object, ...]:
         return row["id"], row["time"], row["outcome"], row["attempts"], *_text_cells(row, row["reply"])
 
-    rows = views.history(ids := views.history_ids(_selection(arguments)))
+    rows = views.rows(ids := views.ids(_selection(arguments), HISTORY, newest=sys.maxsize), HISTORY)
     if arguments.json:
         for row in rows:
             print(json.dumps(row))

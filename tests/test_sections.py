@@ -111,9 +111,18 @@ def snake_case(name):
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
-def test_only_schema_store_and_administration_use_peewee():
-    peewee = {"peewee", "fn", "SQL", "APSWDatabase", "Row", "_sql"}
-    assert [section for section in ORDER if used_by(section) & peewee] == ["schema", "store", "administration"]
+def test_only_schema_store_and_administration_speak_to_sqlite():
+    def has_sql(section):
+        nodes = (node for statement in statements(section) for node in ast.walk(statement))
+        return any(re.match(r"\s*(SELECT|INSERT|UPDATE|DELETE) ", str(getattr(node, "value", ""))) for node in nodes)
+
+    libraries = {"peewee", "fn", "SQL", "APSWDatabase", "Row"}
+    assert [section for section in ORDER if used_by(section) & libraries] == ["schema", "administration"]
+    assert list(filter(has_sql, ORDER)) == ["schema", "store", "administration"]
+
+
+def test_the_store_prepares_no_mail():
+    assert used_by("schema", "store") & {"prepare", "compose", "read_message", "make_field"} == set()
 
 
 @pytest.mark.parametrize("section", ["policy", "scheduler"])

@@ -1,8 +1,10 @@
 """What one mail costs does not depend on the backlog. The measure is SQLite's instruction count, not a time."""
 
+import ast
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 import time
 import types
@@ -184,23 +186,36 @@ def test_a_retry_costs_no_more_for_each_row_if_one_mail_has_many(tmp_path, repor
 
 
 # These run only at a start, with new settings or after a jump of the clock, or read few rows all the same.
-MAY_SCAN = {"_NOTES", "_OFFERS", "_UNPLACE_ALL", "_FROM_THE_FUTURE", "_LATEST_HISTORY", "_NEWEST"}
+MAY_SCAN = re.compile(
+    r"FROM queue_note$|FROM email_offer WHERE relay|SET lane = NULL WHERE lane NOTNULL|SET time = :now|DESC LIMIT"
+    r"|FROM sqlite_sequence"
+)
+
+
+def statements_of_the_store():
+    """Each whole statement in its source, but for the few that are put together from a method's own variables."""
+    for kind in itertools.takewhile(lambda kind: kind is not mailqueued.Database, mailqueued.Store.__mro__):
+        names = {**vars(mailqueued), **vars(kind), "self": mailqueued.Store}
+        tree = ast.parse(inspect.getsource(kind))
+        parts = {part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Constant | ast.JoinedStr) and node not in parts:
+                with contextlib.suppress(NameError):
+                    text = str(eval(compile(ast.Expression(node), "", "eval"), names))
+                    yield from filter(re.compile("SELECT|INSERT|UPDATE|DELETE").match, map(str.strip, text.split(";")))
 
 
 def test_no_other_statement_of_the_store_reads_or_sorts_a_whole_table(tmp_path):
     """This covers those that the steps above do not reach."""
-    statements = [
-        (name, each)
-        for name, value in inspect.getmembers(mailqueued.Store)
-        for each in (value if isinstance(value, tuple) else [value])
-        if isinstance(each, str) and re.match("SELECT|INSERT|UPDATE|DELETE", each)
-    ]
+    statements = list(statements_of_the_store())
     assert len(statements) > 50
     with contextlib.closing(Queue(tmp_path / "empty")) as queue:
         scanning = {
-            name
-            for name, sql in statements
-            for *_, step in queue.sqlite.execute(f"explain query plan {sql}", dict.fromkeys(re.findall(r":(\w+)", sql)))
+            sql
+            for sql in statements
+            for values in [dict.fromkeys(re.findall(r":(\w+)", sql)) or [None] * sql.count("?")]
+            for *_, step in queue.sqlite.execute(f"explain query plan {sql}", values)
             if re.match("SCAN (?!CONSTANT|.* VIRTUAL TABLE)|USE TEMP|.* AUTOMATIC", step)
         }
-    assert scanning <= MAY_SCAN
+    assert scanning
+    assert [sql for sql in scanning if not MAY_SCAN.search(sql)] == []

@@ -26,7 +26,7 @@ def test_each_outcome_has_a_line_that_identifies_the_mail(make_daemon, relay):
 def test_recipients_that_are_sent_together_have_a_line_and_a_count_each(daemon):
     recipients = ["a@example.org", '"b c"@example.org', "d@example.org"]
     first = daemon.send(b"Message-ID: <one@example.com>\r\n\r\nHello.\r\n", to=recipients)
-    daemon.wait_until_empty()
+    daemon.wait_for_event("sent", count=3)
     lines = [(int(event["id"]), event["to"], event["message_id"]) for event in daemon.events("sent")]
     assert lines == [(id, to, "<one@example.com>") for id, to in enumerate(recipients, first)]
     assert daemon.metric("sent_total") == 3

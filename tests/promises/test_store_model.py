@@ -139,16 +139,18 @@ class Queue(RuleBasedStateMachine):
         if not senders:
             return
         assert set(self.store.waiting(LANE)) == self.sendable()
-        jobs, has_more = self.commit(self.store.read_jobs, LANE, senders[0], None, min(count, limit), limit)
-        assert 1 <= len(jobs) <= count
-        assert sum(len(job.rows) for job in jobs) <= limit
-        for job in jobs:
-            assert job.rows.keys() <= self.sendable() - self.in_flight()
-            self.commit(self.store.claim, list(job.rows))
-            self.flights.append(Flight(job))
-            for id in job.rows:
-                self.rows[id].state = "sending"
-        assert has_more or not self.sendable()
+        ids = self.store.waiting_from(LANE, senders[0], count)
+        assert len(ids) == min(count, len(self.sendable()))
+        for id in ids:
+            job = self.commit(self.store.read_job, id, limit)
+            assert bool(job) == (id in self.sendable())  # Or it has gone with an earlier row of its mail.
+            if job:
+                assert {id} <= job.rows.keys() <= self.sendable() - self.in_flight()
+                assert len(job.rows) <= limit
+                self.commit(self.store.claim, list(job.rows))
+                self.flights.append(Flight(job))
+                for claimed in job.rows:
+                    self.rows[claimed].state = "sending"
 
     @precondition(lambda self: self.flights)
     @rule(data=st.data())
