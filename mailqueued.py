@@ -1,17 +1,17 @@
 #!/usr/bin/env python3
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.15"
 # dependencies = [
 #     "aiosmtpd==1.4.6",
-#     "apsw>=3.51.3",
-#     "bottle>=0.13",
-#     "cryptography>=42",
-#     "idna>=3.7",
-#     "peewee>=4.5,<5",
-#     "prometheus-client>=0.20",
-#     "tomli>=2.4",
+#     "apsw>=3.55",
+#     "bottle>=0.13.5",
+#     "cryptography>=51.0.1",
+#     "idna>=3.22",
+#     "peewee>=4.5.6,<5",
+#     "prometheus-client>=0.27",
+#     "tomli>=2.5",
 #     "uvloop>=0.24",
-#     "waitress>=3.0.1",
+#     "waitress>=3.1",
 # ]
 # ///
 """mailqueued: an outbound mail queue for small hosts.
@@ -82,8 +82,6 @@ wording goes in ACCOUNT_HINTS or MAILBOX_HINTS. A new command is a function like
 # ======================================================================================================================
 
 # ruff: noqa: E402
-from __future__ import annotations
-
 import _socket
 import posix
 import pwd
@@ -156,7 +154,6 @@ import bisect
 import codecs
 import contextlib
 import dataclasses
-import difflib
 import email.errors
 import email.header
 import email.utils
@@ -182,7 +179,6 @@ import re
 import select
 import shutil
 import signal
-import smtplib
 import socket
 import ssl
 import struct
@@ -202,17 +198,29 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, Any, NamedTuple, NoReturn, Protocol, TypeVar, cast
+from typing import IO, Any, NamedTuple, NoReturn, Protocol, cast
 
 import aiosmtpd.smtp
 import apsw
 import peewee
-import prometheus_client
 import tomli
-import uvloop
 from peewee import SQL, fn
 from playhouse.apsw_ext import APSWDatabase  # type: ignore[import-untyped]
-from prometheus_client.core import (
+
+# isort: split
+# Only some commands and settings need these, and each takes time or memory.
+lazy import ctypes
+lazy import difflib
+lazy import smtplib
+
+lazy import bottle  # type: ignore[import-untyped]
+lazy import idna
+lazy import prometheus_client
+lazy import uvloop
+lazy import waitress.server
+lazy from cryptography.hazmat.primitives import hashes, serialization
+lazy from cryptography.hazmat.primitives.asymmetric import padding, rsa
+lazy from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
     HistogramMetricFamily,
@@ -226,10 +234,9 @@ __version__ = "0.2.0"
 # VOCABULARY: the records and errors that the other sections share.
 # ======================================================================================================================
 
-T = TypeVar("T")
-Bytes = bytes | memoryview
-Flow = tuple[str, str]  # A sender and a subject.
-Submitted = tuple[bytes, str, list[str]]  # A message as it was given to us, its sender and its recipients.
+type Bytes = bytes | memoryview
+type Flow = tuple[str, str]  # A sender and a subject.
+type Submitted = tuple[bytes, str, list[str]]  # A message as it was given to us, its sender and its recipients.
 
 CRLF = b"\r\n"
 NULL_SENDER = "<>"  # A sender of "" is merely missing.
@@ -401,7 +408,7 @@ class Event(NamedTuple):
     rows: Sequence[tuple[int, str, str]] = ()  # Ids, recipients and mailboxes. Each gets a line with these fields.
 
 
-Publish = Callable[[Sequence[Event]], None]
+type Publish = Callable[[Sequence[Event]], None]
 
 
 def printable(text: str) -> str:
@@ -601,8 +608,6 @@ def ascii_domain(domain: str) -> str:
     A name that IDNA forbids is returned as it is, and so fails the caller's check.
     """
     if not domain.isascii():
-        import idna  # Its tables take 1 MB.
-
         with contextlib.suppress(UnicodeError):
             return idna.encode(domain, uts46=True).decode()
     return domain
@@ -923,7 +928,7 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
-def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
+def list_of[T](parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
     def parse_list(value: object) -> tuple[T, ...]:
         items = value if isinstance(value, list) else [item for item in str(value).split(",") if item.strip()]
         return tuple(map(parse, items))
@@ -1124,7 +1129,7 @@ class Settings:
     web: WebSettings = subtable(WebSettings)
     notify: NotifySettings = subtable(NotifySettings)
     dkim: tuple[DkimSettings, ...] = subtable(DkimSettings, many=True)
-    aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    aliases: Mapping[str, tuple[str, ...]] = frozendict()
 
     def __post_init__(self) -> None:
         for label, count in Counter(relay.label for relay in self.relay).items():
@@ -1235,7 +1240,7 @@ def _override(table: Any, keys: Sequence[str], value: object) -> None:
     table[keys[0]] = value
 
 
-def _build(kind: type[T], table: object, prefix: str, folder: Path) -> T:
+def _build[T](kind: type[T], table: object, prefix: str, folder: Path) -> T:
     where = prefix.removesuffix(".")
     if not isinstance(table, dict):
         raise ValueError(f"{where} must be a table, written [{where}]")
@@ -1246,7 +1251,7 @@ def _build(kind: type[T], table: object, prefix: str, folder: Path) -> T:
             raise ValueError(f"unknown key {prefix}{key}; did you mean {_nearest_key(key, prefix, fields)}?")
         values[key] = _value(fields[key].metadata, value, prefix + key, folder)
     for name, field in fields.items():
-        if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+        if name not in values and field.default is dataclasses.MISSING:
             raise ValueError(f"{prefix}{name} is missing")
     try:
         return kind(**values)
@@ -1322,7 +1327,7 @@ _CHARSET = re.compile(
 # Senders name these, and write the larger set.
 _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949", "shift_jis": "cp932", "iso8859-1": "cp1252"}
 
-Field = tuple[bytes, bytes]  # The name in lower case, and the whole field as written.
+type Field = tuple[bytes, bytes]  # The name in lower case, and the whole field as written.
 
 
 # A pattern that starts with one literal byte outruns `bytes.find` and `count`.
@@ -1610,6 +1615,7 @@ def with_mime_version(fields: list[Field]) -> list[Field]:
 
 _WITHOUT_NUL = b"?" + bytes(range(1, 256))
 _WITHOUT_8BIT = _WITHOUT_NUL[:128] + b"?" * 128
+_NOT_BASE64 = re.sub(rb"[A-Za-z0-9+/=]", b"", bytes(range(256)))  # Readers ignore these (RFC 2045 6.8).
 
 
 class Recoder:
@@ -1688,18 +1694,13 @@ class Recoder:
         return cut_long_lines(lines.translate(_WITHOUT_8BIT if self.seven_bit else _WITHOUT_NUL))
 
 
-def transfer_decoded(content: Bytes, encoding: str) -> Bytes:
-    if encoding == "quoted-printable":
-        return binascii.a2b_qp(content)
-    try:
-        return binascii.a2b_base64(bytes(content) + b"==") if encoding == "base64" else content
-    except binascii.Error:
-        raise BadMail("a part needs repair, and is not the base64 that it claims to be") from None
-
-
 def _as_base64(content: Bytes, encoding: str) -> Iterator[Bytes]:
-    content = transfer_decoded(content, encoding)
-    block = 57 * 1024  # Whole lines.
+    if encoding == "base64":  # It only gets new line breaks, as readers differ on what may follow its padding.
+        text, block = bytes(content).translate(None, _NOT_BASE64), 76 * 1024
+        for at in range(0, len(text), block):
+            yield CRLF.join(re.findall(rb".{1,76}", text[at : at + block])) + CRLF
+        return
+    content, block = binascii.a2b_qp(content) if encoding == "quoted-printable" else content, 57 * 1024  # Whole lines.
     for at in range(0, len(content), block):
         yield base64.encodebytes(content[at : at + block]).replace(b"\n", CRLF)
 
@@ -1742,7 +1743,7 @@ def read_message(raw: bytes) -> tuple[bytes, list[Field], int]:
 def signed_names(fields: Iterable[Field]) -> set[bytes]:
     """The names of the fields that a message's DKIM signatures cover, present or not."""
     signatures = (b"".join(whole.lower().split()) for name, whole in fields if name == b"dkim-signature")
-    return {name for each in signatures for names in re.findall(rb"[:;]h=([^;]*)", each) for name in names.split(b":")}
+    return {*names.split(b":") for each in signatures for names in re.findall(rb"[:;]h=([^;]*)", each)}
 
 
 def breaks_signature(before: list[Field], after: list[Field], body_changed: bool) -> bool:
@@ -1796,7 +1797,7 @@ def _repaired(data: bytes, fields: list[Field], start: int, smtputf8: bool) -> t
     if is_fit(data, start, len(data), seven_bit=False):
         return fields, None
     fields, pieces = Recoder(data, seven_bit=False).message(fields, start)
-    return fields, memoryview(functools.reduce(operator.iadd, pieces, bytearray()))  # `join` would hold them twice.
+    return fields, functools.reduce(operator.iadd, pieces, bytearray()).take_bytes()  # `join` holds them twice.
 
 
 def prepare(
@@ -2986,7 +2987,7 @@ class Database:
 
     def _by_id(self, sql: str, ids: Iterable[int], **values: Any) -> list[Any]:
         """Run a query for each stretch of consecutive ids."""
-        return [row for first, last in _stretches(ids) for row in self._all(sql, first=first, last=last, **values)]
+        return [*self._all(sql, first=first, last=last, **values) for first, last in _stretches(ids)]
 
     def _change(self, sql: str, ids: Iterable[int], **values: Any) -> int:
         """The same for an update or a deletion. Return how many rows it has changed, apart from those of triggers."""
@@ -3474,7 +3475,7 @@ class Departures(Entries):
 
     def delete_sent(self) -> None:
         if sent := self._sent:
-            ids, self._sent = sorted([id for _, _, _, first, last in sent for id in range(first, last + 1)]), []
+            ids, self._sent = sorted([*range(first, last + 1) for _, _, _, first, last in sent]), []
             if self._change(f"DELETE FROM email_queue WHERE {_IDS} AND +flight = 1", ids) < len(ids):
                 _require_effect(all(row.state != State.SENDING for row in self.entries(ids)))  # Or deleted in flight.
             self._each(self._WAS_SENT, sent)
@@ -3602,8 +3603,8 @@ class Placing(Departures):
     def _add_siblings(self, id: int, pairs: Sequence[tuple[str, str | None]]) -> list[int]:
         """More rows like this one, for these recipients and mailboxes."""
         ids = [id]
-        for at in range(0, len(pairs), BATCH):  # SQLite holds all of one statement's rows in memory.
-            ids += sorted(self._values(self._ADD_SIBLINGS, id=ids[-1], pairs=json.dumps(pairs[at : at + BATCH])))
+        for some in itertools.batched(pairs, BATCH, strict=False):  # SQLite holds a statement's rows in memory.
+            ids += sorted(self._values(self._ADD_SIBLINGS, id=ids[-1], pairs=json.dumps(some)))
         _require_effect(len(ids) == len(pairs) + 1)
         return ids[1:]
 
@@ -3865,7 +3866,7 @@ class Store(Accepting):
         """Rows of these routes, or of none, whose last try was spent on an outage."""
         lanes = [lane for lane in self.lanes_where("outage = 1") if Lane.of(lane).route in routes]
         in_lane = "outage = 1 AND +state IN ('deferred', 'failed') AND lane IS :lane"
-        return sorted(id for lane in (None, *lanes) for id in self._batch(in_lane, lane=lane))
+        return sorted([*self._batch(in_lane, lane=lane) for lane in (None, *lanes)])
 
     def revive(self, ids: list[int], now: float) -> None:
         """Unlike an operator's reset, this keeps `backoffs` and `symptoms`: what relays have said of a row stands."""
@@ -4001,11 +4002,11 @@ class Writer:
     def is_hung(self) -> bool:
         return time.monotonic() - (self._busy_since or math.inf) > 1
 
-    def must(self, call: Callable[[], T]) -> asyncio.Future[T]:
+    def must[T](self, call: Callable[[], T]) -> asyncio.Future[T]:
         """Run an operation that is never dropped, however long the store stays locked or full."""
         return self._submit(Operation(call, self._loop.create_future(), 0, is_essential=True))
 
-    def may(self, call: Callable[[], T], *, has_client: bool = False) -> asyncio.Future[T]:
+    def may[T](self, call: Callable[[], T], *, has_client: bool = False) -> asyncio.Future[T]:
         """Run an operation that may fail, and that is dropped if its caller leaves before its turn."""
         now = time.monotonic()
         if has_client:
@@ -4101,7 +4102,7 @@ class Writer:
             self._sync_time = min(took, 1.1 * self._sync_time or took)
         return events
 
-    async def _in_thread(self, call: Callable[[], T]) -> T:
+    async def _in_thread[T](self, call: Callable[[], T]) -> T:
         self._busy_since = time.monotonic()
         try:
             return await self._loop.run_in_executor(self._thread, call)
@@ -4156,11 +4157,11 @@ class Writer:
     async def tidy(self, *, shrink: bool) -> bool:
         """Leave no old text in the WAL, and give free pages back, between transactions. False if kept from it."""
 
-        async def locked(call: Callable[[], T]) -> T:
+        async def locked[T](call: Callable[[], T]) -> T:
             async with self._lock:
                 return await self._in_thread(call)
 
-        def step(call: Callable[[], T]) -> Awaitable[T]:
+        def step[T](call: Callable[[], T]) -> Awaitable[T]:
             return asyncio.shield(locked(call))  # A thread cannot be cancelled, so neither can its hold on the lock.
 
         with contextlib.suppress(StoreError, Damaged):
@@ -5096,9 +5097,9 @@ def no_service(step: Step, text: str) -> Abandoned:
 
 
 def trusting(ca_file: Path | None) -> ssl.SSLContext:
-    """The same on every Python. 3.13's strict mode would refuse a CA made by a plain `openssl req -x509`."""
+    """Python's strict mode would refuse a CA made by a plain `openssl req -x509`."""
     context = ssl.create_default_context(cafile=ca_file)
-    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
 
 
@@ -5165,7 +5166,7 @@ class Account:
 
 # Awaited between the body and the dot, with the recipients that the relay accepted. It raises Abandoned to call the
 # mail off. It may return the next job, whose envelope then follows the dot in the same write (RFC 2920 3.1).
-Fence = Callable[[set[str]], Awaitable[Job | None]]
+type Fence = Callable[[set[str]], Awaitable[Job | None]]
 
 
 def _expect(reply: Reply, step: Step) -> Reply:
@@ -5499,10 +5500,10 @@ class LargeMail:
             self._in_memory -= size
             self._freed.set()
 
-    def aside(self, work: Callable[[], T]) -> Awaitable[T]:
+    def aside[T](self, work: Callable[[], T]) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def prepare(self, size: int, make: Callable[[], Mail], keep: Callable[[Mail], Awaitable[T]]) -> Awaitable[T]:
+    def prepare[T](self, size: int, make: Callable[[], Mail], keep: Callable[[Mail], Awaitable[T]]) -> Awaitable[T]:
         """Make a mail and store it. Small mail passes the large."""
 
         async def in_turn() -> T:
@@ -5512,7 +5513,7 @@ class LargeMail:
         return keep(make()) if size <= PIECE else in_turn()
 
 
-def as_future(call: Callable[..., Awaitable[T]], *arguments: object) -> asyncio.Future[T]:
+def as_future[T](call: Callable[..., Awaitable[T]], *arguments: object) -> asyncio.Future[T]:
     """The call's result, whether it fails at once or later. Small mail is thus spared a task."""
     try:
         return asyncio.ensure_future(call(*arguments))
@@ -5523,7 +5524,7 @@ def as_future(call: Callable[..., Awaitable[T]], *arguments: object) -> asyncio.
 
 
 # Given a head and a way to read the body, it returns fields to put on top. It raises Abandoned if the mail must wait.
-Signer = Callable[[bytes, Callable[[], Iterator[bytes]]], Awaitable[bytes]]
+type Signer = Callable[[bytes, Callable[[], Iterator[bytes]]], Awaitable[bytes]]
 
 
 @dataclass
@@ -6257,8 +6258,8 @@ class FailedLogins:
 
 # Given an XSENDMAIL command's words and our name: how to make its input into mail. It raises UserError if the call is
 # not a plain submission.
-Shortcut = Callable[[list[str], str], Callable[[bytes], Submitted]]
-Accept = Callable[[Mail, str], int]  # Stores the mail of a client, within a transaction, and returns its id.
+type Shortcut = Callable[[list[str], str], Callable[[bytes], Submitted]]
+type Accept = Callable[[Mail, str], int]  # Stores the mail of a client, within a transaction, and returns its id.
 
 
 class Ingress:
@@ -6705,9 +6706,8 @@ class Session(aiosmtpd.smtp.SMTP):
         if self._ingress.is_stopping:
             self.leave_unless_storing()
         elif self._early and not self._link.is_closing():
-            early, self._early = bytes(self._early), bytearray()
             self._link.resume_reading()
-            self.data_received(early)
+            self.data_received(self._early.take_bytes())
 
     async def smtp_XSENDMAIL(self, arg: str | None) -> None:
         """See `SendmailCall.hand_over`. After any refusal the caller submits by SMTP, and that refusal is logged."""
@@ -6725,7 +6725,7 @@ class Session(aiosmtpd.smtp.SMTP):
             self._smtputf8 = not "".join([sender, *recipients]).isascii()
             self._storing = as_future(self._enqueue, size, lambda: (message, sender, recipients))
             self._end_dialogue(f"250 2.0.0 Ok: queued as {await self._storing}")
-        except (ValueError, UserError, BadMail, StoreError):
+        except ValueError, UserError, BadMail, StoreError:
             self._end_dialogue("554 5.5.0 Submit this by SMTP")
 
     def _enqueue(self, size: int, submission: Callable[[], Submitted]) -> Awaitable[int]:
@@ -7085,10 +7085,10 @@ class Admin(Views):
         """Apply a command to those rows that are still in these states, in short transactions. Return their number."""
         statement = f"{_CHANGES[command]} WHERE {_IDS} AND +state IN (SELECT value FROM json_each(:states))"
         changed = 0
-        for at in range(0, len(ids), BATCH):
+        for some in itertools.batched(ids, BATCH, strict=False):
             with self.transaction():
                 began = time.monotonic()
-                for id in ids[at : at + BATCH]:  # A statement keeps a copy in memory of each page that it changes.
+                for id in some:  # A statement keeps a copy in memory of each page that it changes.
                     changed += self._change(statement, [id], states=json.dumps(states))
             time.sleep(max((time.monotonic() - began) / 2, 0.003))  # The daemon's turn at the lock.
         return changed
@@ -7300,13 +7300,11 @@ UNHEALTHY_AFTER = 60  # For /healthz, whose clock stops while the store is locke
 NOTICE_INTERVAL, HEARTBEAT_INTERVAL = 5, 60
 HTTP_TIMEOUT = 20
 
-WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+type WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 
 
 def serve_http(app: WsgiApp, listener: socket.socket) -> None:
     """With limits on connections, threads and sizes, so that no client can starve SMTP of them."""
-    import waitress.server
-
     for name in ("waitress", "waitress.queue"):
         logging.getLogger(name).disabled = True
     server = waitress.server.create_server(
@@ -7459,7 +7457,7 @@ class Notifier:
             try:
                 with self._views.lock:
                     survey = self._views.survey()
-            except (StoreError, UserError, OSError):
+            except StoreError, UserError, OSError:
                 self._is_well = False  # So the heartbeat stops.
             else:
                 notify, found = self._settings.notify, {each.condition: each for each in survey.troubles}
@@ -7585,7 +7583,7 @@ def failure_report(rows: Sequence[Entry], head: bytes, router: Router, now: floa
     if not to or rows[0].sender == NULL_SENDER or re.search(rb"(?im)^content-type:\s*multipart/report", head):
         return None
     host, boundary = router.settings.hostname, os.urandom(16).hex()
-    lines = (line for row in rows for line in (row.mailbox or row.recipient, f"    {row.error}"))
+    lines = [*(row.mailbox or row.recipient, f"    {row.error}") for row in rows]
     summary = "".join(f"{printable(line[:800])}\n" for line in lines)
     statuses = "".join(_delivery_status(row, router.settings) for row in rows)
     text = (
@@ -7641,20 +7639,17 @@ def require_cryptography() -> None:
         raise UserError(f"the settings for dkim need the cryptography package; {advice}", os.EX_CONFIG) from None
 
 
-def read_dkim_key(file: Path) -> Any:
+def read_dkim_key(file: Path) -> rsa.RSAPrivateKey:
     return _read_dkim_key(file, file_stamp(file))
 
 
 @functools.lru_cache(maxsize=256)
-def _read_dkim_key(file: Path, stamp: object) -> Any:
-    from cryptography.hazmat.primitives import serialization
-    from cryptography.hazmat.primitives.asymmetric import rsa
-
+def _read_dkim_key(file: Path, stamp: object) -> rsa.RSAPrivateKey:
     try:
         key = serialization.load_pem_private_key(file.read_bytes(), None)
     except OSError as error:
         raise UserError(f"cannot read the DKIM key {file}: {describe(error)}") from None
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         key = None
     if not isinstance(key, rsa.RSAPrivateKey):
         raise UserError(f"the DKIM key {file} is not an RSA private key in PEM form, without a password")
@@ -7662,9 +7657,6 @@ def _read_dkim_key(file: Path, stamp: object) -> Any:
 
 
 async def dkim_signatures(tables: Sequence[DkimSettings], head: bytes, body: Callable[[], Iterator[bytes]]) -> bytes:
-    from cryptography.hazmat.primitives import hashes
-    from cryptography.hazmat.primitives.asymmetric import padding
-
     fields, domain = fields_of(head), ""
     with contextlib.suppress(BadMail):
         domain = domain_of(parse_author(first_value(fields, b"from")).address)[1:]
@@ -7691,21 +7683,18 @@ def signer_for(settings: Settings) -> Signer | None:
 
 
 def make_dkim_key(file: Path, owner_like: Path) -> None:
-    from cryptography.hazmat.primitives.asymmetric import rsa
-    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
     if not file.parent.exists():
         file.parent.mkdir()
         file.parent.chmod(0o755)  # Whatever the umask, the service must get through it.
     key = rsa.generate_private_key(65537, 2048)
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     with replacing(file, owner_like) as new:
-        new.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+        new.write(key.private_bytes(*form))
 
 
 def dns_record(settings: DkimSettings) -> str:
-    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-
-    der = read_dkim_key(settings.key_file).public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    key = read_dkim_key(settings.key_file).public_key()
+    der = key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     strings = re.findall(".{1,255}", f"v=DKIM1; k=rsa; p={base64.b64encode(der).decode()}")  # RFC 1035 3.3
     return f"{settings.selector}._domainkey.{settings.domain}. IN TXT " + " ".join(map(json.dumps, strings))
 
@@ -7871,7 +7860,7 @@ class Tokens:
                 "redirect_uri": redirect,
                 **({"scope": self._oauth.scope} if self._oauth.scope else {}),
                 "state": state,
-                "code_challenge": base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest()).rstrip(b"="),
+                "code_challenge": base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest(), padded=False),
                 "code_challenge_method": "S256",
                 "login_hint": self._relay.username,
                 "access_type": "offline",  # Without these two, Google may give no refresh token.
@@ -8127,14 +8116,17 @@ def readable_text(message: bytes, depth: int = 0) -> str:
         return "\n".join(readable_text(part, depth + 1) for part in parts)
     if not kind.startswith("text/"):
         return f"[{kind}]"
-    content = bytes(transfer_decoded(message[start:].removeprefix(CRLF), encoding))
+    content = message[start:].removeprefix(CRLF)
+    if encoding == "quoted-printable":
+        content = binascii.a2b_qp(content)
+    elif encoding == "base64":  # Some senders pad each line, and Python's decoder would read on out of step.
+        with contextlib.suppress(binascii.Error):
+            content = b"".join(binascii.a2b_base64(run, padded=False) for run in content.split(b"="))
     return decoded(content, named_charset(message[:start]))
 
 
 class WebPage:
     def __init__(self, admin: Admin) -> None:
-        import bottle  # type: ignore[import-untyped]
-
         self._admin, self._request, self._response = admin, bottle.request, bottle.response
         self._templates = {name: bottle.SimpleTemplate(text) for name, text in _TEMPLATES.items()}
         self._failed_logins = FailedLogins()
@@ -8543,7 +8535,7 @@ def _store_directly(settings: Settings, submission: Submission) -> bool:
                 return False
             with store.transaction():
                 store.accept(mail, f"uid:{os.getuid()}", place=False)
-    except (UserError, StoreError):
+    except UserError, StoreError:
         return False
     return True
 
@@ -8651,8 +8643,6 @@ def tell_service_manager(message: str) -> None:
 def keep_huge_buffers_off_the_heap() -> None:
     """Left alone, glibc moves buffers of up to 32 MB to the heap, where their holes can double the peak memory."""
     with contextlib.suppress(ImportError, AttributeError):  # Other C libraries have no need of it.
-        import ctypes
-
         trim_threshold, mmap_threshold = -1, -3  # mallopt(3)
         ctypes.CDLL(None).mallopt(mmap_threshold, 8 * 2**20)
         ctypes.CDLL(None).mallopt(trim_threshold, 16 * 2**20)
@@ -8836,7 +8826,7 @@ class Daemon:
         cycle.cancel()
         try:
             await asyncio.wait_for(self._drain(intake), max(deadline - time.monotonic(), 3))
-        except (TimeoutError, StoreError):
+        except TimeoutError, StoreError:
             log("error", doing="stopping", error="the database stayed locked or full; mail may become uncertain")
         for task in (*helpers, intake):
             task.cancel()
@@ -9201,7 +9191,9 @@ def _complain(message: str) -> None:
     print(f"mailqueued: {printable(message)}", file=sys.stderr)
 
 
-Command = Callable[[argparse.Namespace], int]  # The arguments also have the config's `file`, and a way to `load` it.
+type Command = Callable[
+    [argparse.Namespace], int
+]  # The arguments also have the config's `file`, and a way to `load` it.
 
 
 def with_database(command: Callable[[Admin, argparse.Namespace], int]) -> Command:
@@ -9450,7 +9442,7 @@ def as_moment(value: object) -> float:
     raise ValueError(f"{value!r} is neither {date}, nor an age such as 2d")
 
 
-def _argument(parse: Callable[[object], T]) -> Callable[[str], T]:
+def _argument[T](parse: Callable[[object], T]) -> Callable[[str], T]:
     def parse_argument(text: str) -> T:
         try:
             return parse(text)

@@ -14,7 +14,7 @@ and systemd units. An existing config, secret or queue is kept.
 
   --sendmail        also link sendmail, mailq and newaliases, unless another mailer owns them
   --sql-user USER   let USER insert rows; USER can then read and change all queued mail
-  --python PATH     build the environment with this Python, 3.11 or newer (/usr/bin/python3)
+  --python PATH     build the environment with this Python, 3.15 or newer (python3.15, else python3)
   --prefix DIR      put every file, and the user accounts, under DIR and leave systemd alone
 EOF
 }
@@ -25,7 +25,7 @@ fail() {
 }
 
 parse_arguments() {
-    prefix='' python=/usr/bin/python3 sql_users='' be_mailer=''
+    prefix='' python=$(command -v python3.15 || echo python3) sql_users='' be_mailer=''
     while [ $# -gt 0 ]; do
         case $1 in
             --sendmail) be_mailer=yes ;;
@@ -48,6 +48,7 @@ parse_arguments() {
     prefix=${prefix%/}
     source=$(dirname "$(dirname "$(realpath -- "$0")")")
     venv=$prefix/opt/mailqueued
+    staged=$venv.new
     program=$venv/bin/mailqueued
     launcher=$venv/bin/sendmail
     config=$prefix/etc/mailqueued.toml
@@ -81,9 +82,13 @@ check_host() {
     esac
     [ "$(id -u)" = 0 ] || fail "run this as root, for instance with sudo"
     command -v systemd-sysusers >/dev/null || fail "systemd is needed; docs/deploy.md has other ways to run"
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
-        fail "$python is not Python 3.11 or newer; name one with --python"
-    "$python" -c 'import ensurepip' 2>/dev/null || fail "$python cannot make environments: apt install python3-venv"
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null ||
+        fail "$python is not Python 3.15 or newer; name one with --python"
+    python=$(realpath -- "$("$python" -c 'import sys; print(sys.executable)')") # Past a version manager's shim.
+    case $python in
+        /home/* | /root/*) fail "the service cannot reach $python in a home folder; name another with --python" ;;
+    esac
+    "$python" -c 'import ensurepip' 2>/dev/null || fail "$python cannot make environments; install its venv package"
     for user in $sql_users; do
         id_of passwd "$user" >/dev/null || fail "--sql-user: there is no user $user"
     done
@@ -112,31 +117,36 @@ as_service() {
     (cd / && setpriv --reuid "$uid" --regid "$gid" --groups "$sql_gid" "$@")
 }
 
-install_program() {
-    # An environment stops working when the system moves on to another Python.
-    wanted=$("$python" -c 'import sys; print(sys.base_prefix, "python%d.%d" % sys.version_info[:2])')
-    if [ "$(cat "$venv/built-with" 2>/dev/null)" != "$wanted" ]; then
-        "$python" -m venv --clear "$venv"
-        echo "$wanted" >"$venv/built-with"
-    fi
+# Beside the one in use, which goes on taking mail meanwhile, and stays if this fails.
+build_program() {
+    trap 'rm -rf "$staged"' EXIT
+    "$python" -m venv --clear "$staged"
     # Callers of sendmail cannot write the byte code, and would compile the program on every call.
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade --compile "${source}[dkim]"
-    as_service "$program" --help >/dev/null ||
-        fail "the service user cannot run $program; give --python one that is outside any home folder"
+    "$staged/bin/python" -m pip install --quiet --disable-pip-version-check --compile "${source}[dkim]"
+    as_service "$staged/bin/mailqueued" --help >/dev/null ||
+        fail "the service user cannot run $python; name another with --python"
 }
 
 # sendmail runs once for each mail, and pip's own script spends most of that time on site and on imports.
-install_launcher() {
-    packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-    cat >"$launcher.new" <<EOF
-#!$venv/bin/python -IS
+build_launcher() {
+    packages=$("$staged/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    cat >"$staged/bin/sendmail" <<EOF
+#!$staged/bin/python -IS
 import sys
 sys.path.append("$packages")
 from mailqueued import main
 sys.exit(main())
 EOF
-    chmod 0755 "$launcher.new"
-    mv -f "$launcher.new" "$launcher"
+    chmod 0755 "$staged/bin/sendmail"
+}
+
+# Only an environment's scripts depend on its folder's name.
+switch_program() {
+    find "$staged/bin" -type f -exec sed -i "s#$staged#$venv#g" {} +
+    rm -rf "$venv.old"
+    ! exists "$venv" || mv "$venv" "$venv.old"
+    mv "$staged" "$venv"
+    rm -rf "$venv.old"
 }
 
 # Prints a shipped file with its paths moved under the prefix.
@@ -204,8 +214,9 @@ EOF
 parse_arguments "$@"
 check_host
 create_accounts
-install_program
-install_launcher
+build_program
+build_launcher
+switch_program
 install_config
 [ -z "$sql_users" ] || share_database
 install_links

@@ -74,6 +74,8 @@ def bound(node):
 def defined(node):
     if isinstance(node, ast.Assign | ast.AnnAssign):
         return set().union(*map(bound, getattr(node, "targets", None) or [node.target]))
+    if isinstance(node, ast.TypeAlias):
+        return {node.name.id}
     return {node.name} if hasattr(node, "name") else set()
 
 
@@ -103,6 +105,7 @@ def test_the_engine_names_no_feature():
     """Not even as an attribute, a parameter or a setting, which the order of the sections would allow."""
     nodes = [node for statement in statements(*LAYERS["engine"]) for node in ast.walk(statement)]
     names = {getattr(node, field, None) or "" for node in nodes for field in ("id", "attr", "arg", "name")}
+    names = {name for name in names if isinstance(name, str)}  # A type alias's name is a node of its own.
     assert "Scheduler" in names
     assert {name for name in names if FEATURE_WORDS & set(re.findall("[a-z]+", snake_case(name)))} == set()
 

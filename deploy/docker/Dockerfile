@@ -1,9 +1,9 @@
 # Build from the top of the repository: docker build -f deploy/docker/Dockerfile -t mailqueued .
-FROM python:3.13-slim AS build
+FROM python:3.15-slim AS build
 COPY pyproject.toml README.md mailqueued.py /src/
 RUN python -m venv /opt/mailqueued && /opt/mailqueued/bin/pip install --no-cache-dir '/src[dkim]'
 
-FROM python:3.13-slim
+FROM python:3.15-slim
 RUN groupadd --gid 10025 mailqueued \
     && useradd --uid 10025 --gid 10025 --no-create-home --home-dir /var/lib/mailqueued mailqueued \
     && install -d -m 0700 -o 10025 -g 10025 /var/lib/mailqueued /var/lib/mailqueued-private

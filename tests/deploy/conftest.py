@@ -1,5 +1,6 @@
 """Fixtures for running the installer under a prefix."""
 
+import sys
 import tempfile
 import tomllib
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness.daemon import ROOT
 from harness.programs import need, need_root
-from installation import SYSTEM_PYTHON, Installation
+from installation import Installation
 from shipped import run
 
 
@@ -15,13 +16,13 @@ from shipped import run
 def wheels(tmp_path_factory):
     """The installer's downloads, fetched once."""
     need_root()
-    need(SYSTEM_PYTHON, "systemd-sysusers", "setpriv")
+    need("systemd-sysusers", "setpriv")
+    if Path(sys.executable).resolve().parts[1] in ("home", "root"):
+        pytest.skip("needs a Python outside the home folders")
     folder = tmp_path_factory.mktemp("wheels")
-    if run(SYSTEM_PYTHON, "-m", "venv", folder / "venv", check=False).returncode:
-        pytest.skip("needs python3-venv")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wanted = [*project["build-system"]["requires"], f"{ROOT}[dkim]"]
-    download = run(folder / "venv/bin/pip", "download", "--dest", folder, *wanted, check=False)
+    download = run(sys.executable, "-m", "pip", "download", "--dest", folder, *wanted, check=False)
     if download.returncode:
         pytest.skip(f"needs a package index: {download.stderr}")
     return folder

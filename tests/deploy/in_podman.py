@@ -1,10 +1,10 @@
 """The image, built and run by podman. The file's name keeps it out of the default run. As root, on Debian:
 
-    apt install podman runc mmdebstrap python3-venv
+    apt install podman runc mmdebstrap
     .venv/bin/pytest tests/deploy/in_podman.py
 
-No image is pulled: the base is made from this Debian release's packages, so its Python is Debian's. Images and
-volumes go to a temporary store, where the stand-in cannot shadow the real base image.
+No image is pulled: the base is made from this Debian release's packages and the Python that runs the test, which must
+have a folder of its own. Images and volumes go to a temporary store, where the stand-in cannot shadow the real image.
 """
 
 import json
@@ -14,6 +14,8 @@ import re
 import resource
 import shutil
 import smtplib
+import sys
+from pathlib import Path
 
 import pytest
 from harness.daemon import ROOT, parse_log_line
@@ -40,15 +42,18 @@ def ulimits():
 
 def make_base(archive, wheels):
     """What the official Python image has, with pip pointed at `wheels` so that the build needs no network."""
+    home, python = Path(sys.base_prefix).resolve(), Path(sys.executable).resolve()
+    assert home != Path("/usr"), "needs a Python with a folder of its own"
     run(
         "mmdebstrap",
         "--variant=essential",
-        "--include=ca-certificates,passwd,python-is-python3,python3-venv",
+        "--include=ca-certificates,passwd",
+        '--customize-hook=cp -a --parents "$PYTHON_FOLDER" "$1" && ln -s "$PYTHON" "$1/usr/local/bin/python"',
         '--customize-hook=mkdir "$1/wheels" && cp "$WHEELS"/*.whl "$1/wheels"',
         r'--customize-hook=printf "[global]\nno-index = true\nfind-links = /wheels\n" >"$1/etc/pip.conf"',
         platform.freedesktop_os_release()["VERSION_CODENAME"],
         archive,
-        env=os.environ | {"WHEELS": str(wheels)},
+        env=os.environ | {"WHEELS": str(wheels), "PYTHON_FOLDER": str(home), "PYTHON": str(python)},
         timeout=600,
     )
 

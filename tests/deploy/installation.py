@@ -7,8 +7,6 @@ from harness.daemon import ROOT, clean_environment
 from harness.ports import HOST
 from shipped import run
 
-# The installer's default. The Python that runs the tests may be out of other users' reach.
-SYSTEM_PYTHON = "/usr/bin/python3"
 USERS = {"app": 61001, "stranger": 61002}
 RELAY_LOGIN = {"server@example.com": "correct horse"}
 
@@ -33,8 +31,10 @@ class Installation:
         (prefix / "etc/group").write_text("".join(f"{name}:x:{n}:\n" for name, n in USERS.items()))
 
     def install(self, *options, checkout=ROOT, **run_options):
-        offline = clean_environment() | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.wheels)}
-        return run(checkout / "deploy/install.sh", "--prefix", self.prefix, *options, env=offline, **run_options)
+        """Another checkout fetches its own wheels, as it may use another Python."""
+        offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.wheels)} if checkout == ROOT else {}
+        env = clean_environment() | offline
+        return run(checkout / "deploy/install.sh", "--prefix", self.prefix, *options, env=env, **run_options)
 
     def as_user(self, name):
         """The start of a command line that runs as this user, with the groups that a login would give."""

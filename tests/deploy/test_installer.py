@@ -63,6 +63,25 @@ def test_a_second_run_replaces_the_program_even_at_the_same_version(host):
     assert "sendmail" in run(host.program, "--help").stdout
 
 
+def test_an_upgrade_that_fails_leaves_the_old_program_in_place(host, tmp_path):
+    host.install("--sendmail")
+    before, host.wheels = host.snapshot(), tmp_path  # As if the package index were out of reach.
+
+    assert host.install(check=False).returncode == 1
+    assert host.snapshot() == before
+    assert "usage: sendmail" in run(host.prefix / "usr/sbin/sendmail", "--help").stdout
+    assert "sendmail" in run(host.program, "--help").stdout
+
+
+def test_a_python_that_the_service_could_not_reach_is_refused_before_any_change(host, tmp_path):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\necho /root/python\n")
+    python.chmod(0o755)
+    before = host.snapshot()
+    assert "/root/python in a home folder" in host.install("--python", python, check=False).stderr
+    assert host.snapshot() == before
+
+
 def test_without_the_option_another_mailers_links_are_left_alone(host):
     theirs = host.prefix / "usr/sbin/sendmail"
     theirs.parent.mkdir(parents=True)
@@ -94,7 +113,7 @@ def test_another_mailers_file_stops_the_install_before_any_change(host, name, ki
         (["--sql-user", "nobody-here"], "no user nobody-here"),
         (["--sql-user"], "needs a value"),
         (["--sql-user", "--sendmail"], "needs a value"),
-        (["--python", "/bin/false"], "3.11 or newer"),
+        (["--python", "/bin/false"], "3.15 or newer"),
         (["--send-mail"], "see --help"),
     ],
 )

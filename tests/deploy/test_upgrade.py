@@ -1,4 +1,4 @@
-"""The installer, run over a host that 0.1.0's own installer set up and whose queue 0.1.0 wrote."""
+"""The installer, run over a host that 0.1.0 was installed on, with the system's Python, and whose queue it wrote."""
 
 import os
 
@@ -13,7 +13,9 @@ RELEASED = "39a10e4"
 
 @pytest.fixture
 def released_host(host, tmp_path):
-    need("git", "tar")
+    need("git", "tar", "/usr/bin/python3")
+    if run("/usr/bin/python3", "-c", "import ensurepip", check=False).returncode:
+        pytest.skip("needs python3-venv")
     run("git", "-C", ROOT, "archive", "--output", tmp_path / "released.tar", RELEASED)
     (tmp_path / "released").mkdir()
     run("tar", "-xf", tmp_path / "released.tar", "-C", tmp_path / "released")

@@ -356,7 +356,7 @@ class Session:
                 self._fill()
             self._interrupt("body")
             return self._read_through(b"\r\n.\r\n")[2:-3]
-        except (OSError, EOFError):
+        except OSError, EOFError:
             self.relay.aborted.append(bytes(self._buffer[2:]))
             raise
 

@@ -12,7 +12,7 @@ from scenes import delivered, refused
 
 
 def made_by_openssl(folder, *, self_signed):
-    """As a how-to would make it. Python 3.13's strict checks find extensions missing."""
+    """As a how-to would make it. Python's strict checks find extensions missing."""
 
     def openssl(arguments):
         subprocess.run(["openssl", *arguments.split()], cwd=folder, check=True, capture_output=True)

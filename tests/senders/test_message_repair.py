@@ -88,6 +88,18 @@ def test_a_long_line_that_is_already_encoded_is_not_encoded_twice(route, way, en
     assert text_of(mail.message) == text
 
 
+@pytest.mark.parametrize(
+    "body",
+    [base64.b64encode(b"x" * 100) * 10, base64.b64encode(b"x" * 1000) + b"\r\nListFooter", b"eHh4" * 300 + b"e"],
+    ids=["padded pieces", "a footer", "cut short"],
+)
+def test_irregular_base64_only_gets_new_line_breaks(route, way, body):
+    mail = route.carry(HEAD + b"Content-Transfer-Encoding: base64\r\n\r\n%s\r\n" % body, way)
+    lines = mail.data.partition(b"\r\n\r\n")[2].split()
+    assert b"".join(lines) == b"".join(body.split())
+    assert max(map(len, lines)) == 76
+
+
 def test_only_the_part_with_a_long_line_is_changed(route, way):
     sound = b"Content-Type:  text/plain\r\n\r\nLeft = alone "
     mail = route.carry(multipart(sound, b"Content-Type: text/html\r\n\r\n" + b"<br>" * 400), way)

@@ -152,7 +152,7 @@ def test_the_shortcut_imports_next_to_nothing(shared):
     route.mail_for(recipient)
     before, after = (set(re.findall(r"\| +(\S+)$", text.decode(), re.MULTILINE)) for text in (bare, done.stderr))
     assert "_socket" in after
-    assert after - before <= {"__future__", "_socket", "pwd", "mailqueued"}
+    assert after - before <= {"_socket", "pwd", "mailqueued"}
 
 
 @pytest.mark.parametrize("size", [SHORTCUT_LIMIT, SHORTCUT_LIMIT + 1, SHORTCUT_LIMIT + 2, 900_000])

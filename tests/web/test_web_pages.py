@@ -113,6 +113,14 @@ def test_encoded_text_is_readable_and_an_attachment_is_only_named(daemon, get):
     assert len(page.source) < 20_000
 
 
+@pytest.mark.parametrize(
+    ("body", "shown"), [(b"T25lIA==\r\nYW5kIHR3bw==", "One and two"), (b"T25l", "One"), (b"Plain", "Plain")]
+)
+def test_irregular_base64_is_readable(daemon, get, body, shown):
+    message = b"Subject: Odd\r\nContent-Transfer-Encoding: base64\r\n\r\n%s\r\n" % body
+    assert f"<pre>{shown}</pre>" in get(f"/mail/{daemon.send(message)}").source
+
+
 def test_a_sent_mail_whose_content_is_gone_says_so_and_offers_no_copy(daemon, get):
     daemon.configure(queue={"keep_sent": 0})
     daemon.restart().wait_for_event("sent", id=(row_id := daemon.send()))
