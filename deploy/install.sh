@@ -48,7 +48,6 @@ parse_arguments() {
     prefix=${prefix%/}
     source=$(dirname "$(dirname "$(realpath -- "$0")")")
     venv=$prefix/opt/mailqueued
-    staged=$venv.new
     program=$venv/bin/mailqueued
     launcher=$venv/bin/sendmail
     config=$prefix/etc/mailqueued.toml
@@ -119,12 +118,19 @@ as_service() {
 
 # Beside the one in use, which goes on taking mail meanwhile, and stays if this fails.
 build_program() {
-    trap 'rm -rf "$staged"' EXIT
-    "$python" -m venv --clear "$staged"
+    mkdir -p "$prefix/opt"
+    folder=$(realpath -m -- "$venv") # The operator may have made it a link.
+    work=$(mktemp -d "$folder.XXXXXX")
+    trap 'rm -rf "$work"' EXIT
+    chmod 0755 "$work"
+    staged=$work/new
+    "$python" -m venv "$staged"
     # Callers of sendmail cannot write the byte code, and would compile the program on every call.
     "$staged/bin/python" -m pip install --quiet --disable-pip-version-check --compile "${source}[dkim]"
-    as_service "$staged/bin/mailqueued" --help >/dev/null ||
-        fail "the service user cannot run $python; name another with --python"
+    as_service "$staged/bin/python" -c '' || fail "the service user cannot run $python; name another with --python"
+    # Reading every name loads the libraries that the program imports lazily.
+    as_service "$staged/bin/python" -c 'import mailqueued as m; [getattr(m, name) for name in dir(m)]' ||
+        fail "the new program cannot load its libraries, so it was not installed"
 }
 
 # sendmail runs once for each mail, and pip's own script spends most of that time on site and on imports.
@@ -143,10 +149,8 @@ EOF
 # Only an environment's scripts depend on its folder's name.
 switch_program() {
     find "$staged/bin" -type f -exec sed -i "s#$staged#$venv#g" {} +
-    rm -rf "$venv.old"
-    ! exists "$venv" || mv "$venv" "$venv.old"
-    mv "$staged" "$venv"
-    rm -rf "$venv.old"
+    ! exists "$folder" || mv "$folder" "$work/old"
+    mv "$staged" "$folder"
 }
 
 # Prints a shipped file with its paths moved under the prefix.

@@ -1,6 +1,7 @@
 """deploy/install.sh, run under a prefix."""
 
 import tomllib
+import zipfile
 
 import pytest
 from harness.programs import need
@@ -63,14 +64,33 @@ def test_a_second_run_replaces_the_program_even_at_the_same_version(host):
     assert "sendmail" in run(host.program, "--help").stdout
 
 
-def test_an_upgrade_that_fails_leaves_the_old_program_in_place(host, tmp_path):
+@pytest.mark.parametrize("cause", ["No matching distribution", "cannot load its libraries"])
+def test_an_upgrade_that_fails_leaves_the_old_program_in_place(host, tmp_path, cause):
     host.install("--sendmail")
-    before, host.wheels = host.snapshot(), tmp_path  # As if the package index were out of reach.
+    before = host.snapshot()
+    if "libraries" in cause:
+        for wheel in host.wheels.glob("*.whl"):
+            with zipfile.ZipFile(wheel) as whole, zipfile.ZipFile(tmp_path / wheel.name, "w") as copy:
+                for name in whole.namelist():
+                    copy.writestr(name, b"broken" if name.startswith("uvloop/loop.cpython") else whole.read(name))
+    host.wheels = tmp_path
 
-    assert host.install(check=False).returncode == 1
+    done = host.install(check=False)
+    assert (done.returncode, cause in done.stderr) == (1, True)
     assert host.snapshot() == before
     assert "usage: sendmail" in run(host.prefix / "usr/sbin/sendmail", "--help").stdout
     assert "sendmail" in run(host.program, "--help").stdout
+
+
+def test_a_folder_that_the_operator_has_moved_and_linked_stays_so(host):
+    host.install("--sendmail")
+    link, moved = host.prefix / "opt/mailqueued", host.prefix / "opt/mailqueued.old"
+    link.rename(moved)
+    link.symlink_to(moved)
+
+    host.install()
+    assert (link.readlink(), sorted(link.parent.iterdir())) == (moved, [link, moved])
+    assert "usage: sendmail" in run(host.prefix / "usr/sbin/sendmail", "--help").stdout
 
 
 def test_a_python_that_the_service_could_not_reach_is_refused_before_any_change(host, tmp_path):
