@@ -81,7 +81,7 @@ def test_attempts_counts_every_offer_across_resets(daemon, relay):
     for count in (1, 2):
         daemon.wait_for_event("deferred", count=count)
         daemon.run("retry", row_id)
-    daemon.wait_for_event("sent")
+    daemon.wait_until_recorded()
     assert objects(daemon, "history")[0]["attempts"] == 3
 
 
@@ -142,7 +142,7 @@ def test_mail_deleted_after_its_dot_has_no_content_to_show_or_resend(make_daemon
 def test_aliased_mail_is_found_by_its_name_and_by_its_real_address(make_daemon, relay):
     daemon = make_daemon(relay, {"aliases": {"root": ["ann@example.org", "bob@example.org"]}})
     daemon.send(to="root")
-    daemon.wait_for_event("sent", count=2)
+    daemon.wait_until_recorded(count=2)
     assert sorted(row["delivered_to"] for row in objects(daemon, "history", "--to", "root")) == sorted(relay.recipients)
     (row,) = objects(daemon, "history", "--to", "bob@example.org")
     assert (row["to_address"].partition("@")[0], row["delivered_to"]) == ("root", "bob@example.org")

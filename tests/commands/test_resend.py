@@ -23,7 +23,7 @@ def test_a_failed_row_is_replaced_by_a_copy_to_the_corrected_address(keeping, re
     keeping.send(LETTER, sender="bounces@example.net", to=["ann@exmaple.org", "bob@example.org"])
     failed = keeping.wait_for_row(state="failed")["id"]
     said = keeping.run("resend", failed, "ann@example.org").stdout
-    assert keeping.wait_for_event("sent", to="ann@example.org")["id"] in said
+    assert keeping.wait_until_recorded(to="ann@example.org")["id"] in said
     assert keeping.rows() == []
     first, copy = relay.mails
     assert (copy.sender, copy.recipients) == ("bounces@example.net", ["ann@example.org"])

@@ -264,6 +264,13 @@ class Daemon(Process):
         __tracebackhide__ = True
         return self.wait_for(lambda: self.rows(**columns), timeout)[0]
 
+    def wait_until_recorded(self, count=1, **fields):
+        """Wait for `sent` lines, and then for their rows to go: such a line can come before its commit."""
+        __tracebackhide__ = True
+        last = self.wait_for_event("sent", count, **fields)
+        self.wait_for(lambda: not any(self.rows(id=int(event["id"])) for event in self.events("sent", **fields)))
+        return last
+
     def wait_until_empty(self, timeout=TIMEOUT):
         __tracebackhide__ = True
         self.wait_for(lambda: not self.sql("select 1 from email_queue limit 1"), timeout)

@@ -36,7 +36,7 @@ def test_sent_and_deleted_mail_is_erased_and_its_space_returned(make_daemon, rel
     daemon.sql("delete from email_queue where id = ?", daemon.send(body=BODY))
     assert not is_tidy(daemon, empty)
     daemon.run("resume")
-    daemon.wait_for_event("sent", count=20)
+    daemon.wait_until_recorded(count=20)
     daemon.wait_for(lambda: is_tidy(daemon, empty), timeout=60)
     assert daemon.states() == {"waiting@example.org": "deferred"}
 

@@ -56,7 +56,7 @@ def test_mail_that_waits_for_the_rate_is_in_no_transaction_and_survives_a_kill(m
 def test_a_stop_does_not_wait_for_the_rate(make_daemon, relay):
     daemon = make_daemon(relay.settings(rate="1/h"))
     daemon.send(to=addresses(2))
-    daemon.wait_for_event("sent")
+    daemon.wait_until_recorded()
     assert daemon.stop(timeout=20) == 0
     assert [row["state"] for row in daemon.rows()] == ["queued"]
 

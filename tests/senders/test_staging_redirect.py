@@ -184,7 +184,7 @@ def test_such_mail_is_held_whatever_its_state_and_a_retry_does_not_free_it(make_
     relay.clear_faults()
     change(daemon, "restart", redirect_to=None, redirect_except=None)
     daemon.run("retry", "--all", check=False)
-    daemon.wait_for_event("sent", id=daemon.send(to=B))
+    daemon.wait_until_recorded(id=daemon.send(to=B))
     assert (daemon.states(), relay.recipients) == ({A: "held"}, [B])
 
 
