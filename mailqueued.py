@@ -26,8 +26,9 @@ The promises:
 
 The life of a mail:
 
-1. A `Session` reads it, `prepare` makes it a legal `Mail`, and `Store.accept` gives each recipient a row. For a row
-   that a program inserts by SQL, the `Intake` calls `prepare` and `Store.accept`.
+1. A `Session` reads it from an SMTP client or from `sendmail`, `prepare` makes it a legal `Mail`, and `Store.accept`
+   stores it once, in email_mail, and gives each recipient a row in email_queue. With no daemon, `sendmail` does that
+   itself. For a row that a program inserts by SQL, the `Intake` does.
 2. The store places each row: in a `Lane`, by its route and priority, and at a turn that is fair to other mail.
 3. The `Scheduler` claims rows as a `Job`, and the `Dispatcher` hands that to a `Worker`. If no mail waits and a worker
    is free, `Dispatcher.accept` does all this in the transaction of step 1.
@@ -36,13 +37,15 @@ The life of a mail:
 6. Sent rows are deleted, and a trigger copies them to the history: see `Store.record_sent`. `Store.settle` changes the
    others as `after_attempt` says. When such a row's time comes, `after_wait` returns it to step 2, or gives it up.
 
+After a crash, `Store.recover` makes the fenced rows `uncertain`, and queues the other rows in flight again.
+
 Some words:
 
     flow        the mail of one sender and subject, which is first offered in its order
     mailbox     the address that a recipient's mail goes to, after aliases
     claim       to take rows in flight, for a worker to send or for the intake to make into mail. Either way they are
-                `sending`, and a crash counts against them
-    fence       the committed mark on a row which says that its dot may have been written
+                `sending`, with flight = 1, and a crash counts against them
+    fence       fenced = 1, committed on a row in flight: its dot may have been written. Settling clears both marks
     follower    a job that is claimed at another's fence, so that its envelope can go with the dot
     offer       to name a recipient to a relay. `attempts` counts these
     try         one of max_tries, as retry_count counts them. An offer may spend none, and an outage spends one
@@ -71,10 +74,15 @@ The sections, in layers. Each uses only those above it, so the engine knows noth
     features:  administration, monitoring, reports, dkim, oauth, web page
     program:   sendmail, daemon, commands
 
-A new setting is a field of a class such as `QueueSettings`; see also NEED_A_RESTART. If it changes what becomes of
-waiting rows, its effect belongs in the policy section, and `Store.apply_settings` must notice a change. A provider's
-wording goes in ACCOUNT_HINTS or MAILBOX_HINTS. A new command is a function like `list_rows`, and a line in
-`argument_parser`; one that changes rows as `hold` does is an entry in MOVES, _CHANGES and CHANGE_COMMANDS instead.
+Where a new thing goes:
+
+    A setting       is a field of a class such as `QueueSettings`; see also NEED_A_RESTART. If it changes what becomes
+                    of waiting rows, its effect belongs in the policy, and `Store.apply_settings` must notice a change.
+                    A limit on what a relay is given belongs in `Relay.room`; see also `Scheduler.configure`.
+    A reply hint    goes in ACCOUNT_HINTS or MAILBOX_HINTS.
+    A command       is a function like `list_rows`, and a line in `argument_parser`. One that changes rows as `hold`
+                    does is instead an entry in MOVES, _CHANGES and CHANGE_COMMANDS, and in STAKES for a web button.
+                    Its SQL is an outside write, so _UPDATE_RULES refuses it most changes to a row in flight.
 """
 
 # ======================================================================================================================
@@ -969,7 +977,7 @@ class QueueSettings:
     keep_failed: float | None = setting(as_duration)
     keep_history: float = setting(as_duration, "30d")
     keep_sent: float = setting(as_duration, 0)
-    on_uncertain: str = setting(one_of("hold", "resend"), "hold")
+    on_uncertain: str = setting(one_of("hold", "resend"), "hold")  # "hold" leaves it `uncertain`, not `held`.
     duplicate_window: float = setting(as_duration, "1h")
     max_size: int = setting(as_size, "40MB")
     repeat_limit: Rate | None = setting(as_rate)
@@ -1134,7 +1142,7 @@ class Settings:
     def __post_init__(self) -> None:
         for label, count in Counter(relay.label for relay in self.relay).items():
             if count > 1:
-                raise ValueError(f"two relays are called {label}; give each a `name` of its own")
+                raise ValueError(f"two relays are called {label}; merge their tables, or give each its own `name`")
 
     @functools.cached_property
     def routes(self) -> dict[str, list[RelaySettings]]:
@@ -2145,8 +2153,9 @@ MOVES = {
 
 # Hints are matched against a reply's code and text, without regard to case, and without the words that hold an @.
 #
-# These say that a reply is about the account, whatever its code, and so spends no try. In a transaction they stop no
-# other mail. During the set-up, a quota pauses the relay, where any other refusal marks it down.
+# These say that a reply is about the account, whatever its code, and so spends no try. In a transaction, one such reply
+# delays only its own rows, and a run of them begins a `Stop`. During the set-up, a quota pauses the relay, where any
+# other refusal marks it down.
 QUOTA_HINTS = (
     r"^\d+ 5\.4\.5\b",  # Gmail: the user's daily quota
     r"SMTP relay (sending )?limit",  # Google Workspace: the customer's quota
@@ -2261,14 +2270,14 @@ class Entry(NamedTuple):
     report_id: int | None
     mail_id: int | None
     priority: str
-    sender: str  # from_address, as it stands.
+    from_address: str  # It may have a name too, until the row is placed.
     recipient: str
     mailbox: str
     subject: str
     message_id: str
 
     def fields(self) -> dict[str, object]:
-        return log_fields(self.id, self.sender, self.recipient[:MAX_LINE], self.message_id, self.mailbox)
+        return log_fields(self.id, self.from_address, self.recipient[:MAX_LINE], self.message_id, self.mailbox)
 
     def requeued(self) -> Entry:
         return self._replace(state=State.QUEUED, lane=None, due=None, outage=False, report_due=None)
@@ -2440,6 +2449,7 @@ class Row(_Model):
     # Triggers tell our writes from a user's by this: we insert -1, and raise it when we change a column they watch.
     daemon_writes = _column(peewee.IntegerField, "0")
     flight = _column(peewee.IntegerField, "0")  # In the daemon's hands. An operator may hold it meanwhile.
+    # Its mail is out of our hands: the dot may have been written, or an alias is about to discard it.
     fenced = _column(peewee.IntegerField, "0")  # In no index, so that a fence writes only its row.
     crashes = _column(peewee.IntegerField, "0")  # While it was in flight. See SUSPECT_CRASHES.
     outage = _column(peewee.IntegerField, "0")  # The last try was spent on an outage.
@@ -2671,7 +2681,8 @@ _TRIGGERS = {
                 mailbox = CASE WHEN new.to_address IS old.to_address THEN mailbox END WHERE id = new.id;
             DELETE FROM email_seen WHERE id = old.id; {_DROP_UNUSED_MAIL("old.mail_id")}
         END""",
-    # A report that has not left is withdrawn, and the other failures that it named are reported anew.
+    # When a failed row is queued again, for any reason, its report is withdrawn if that has not left. The other
+    # failures that it named are reported anew.
     "revived": """
         AFTER UPDATE OF state ON email_queue
         WHEN new.state = 'queued' AND coalesce(new.report_id, new.report_due) NOTNULL
@@ -3109,7 +3120,7 @@ DAMAGED = Outcome(Verdict.UNSAFE, "the stored message is damaged; delete this ro
 BATCH = 500  # Rows to a transaction in bulk work, so that nobody waits long for the lock.
 LASTING_EVENTS = ("failed", "expired", "uncertain")  # Counted in the database, so that a restart hides none.
 SUSPECT_CRASHES = 2  # Mail in flight in this many crashes is tried alone,
-GUILTY_CRASHES = 5  # and held at this many. Beyond the first limit, only crashes while it went alone count.
+GUILTY_CRASHES = 5  # and held at this many. From SUSPECT_CRASHES on, a crash counts only if it went alone.
 
 
 class Lane(NamedTuple):
@@ -3557,7 +3568,7 @@ class Placing(Departures):
     _PLACE = "lane = :lane, sender = :sender, from_address = nullif(:sender, ''), turn = :turn, due = NULL"
 
     def _place(self, row: Entry, now: float) -> None:
-        sender = parse_author(row.sender).address
+        sender = parse_author(row.from_address).address
         lane = first_lane(row.priority, self.router.required_route(sender))
         if problem := self.router.problem_with(row.recipient, row.mailbox):
             raise BadMail(problem)
@@ -3716,6 +3727,7 @@ class Accepting(Placing):
             ids = [self._insert(self._ADD_ROW, values)]
         else:
             self._update(ids := [adopting], self._ADOPT, **values)
+            self._damaged.discard(adopting)  # It has been given new text.
             self.forget("email_text", ids)
             self.forget("email_seen", ids)  # A program may give the id of a mail that has left no history.
         if len(recipients) > 1:
@@ -3789,7 +3801,7 @@ class Store(Accepting):
             crashes = row.crashes + 1 if is_blamed else row.crashes
             if is_fenced[row.id]:
                 self.settle({row.id: stopped}, now)
-                for relay in self.router.settings.routes.get(self.router.route(row.sender) or "", ()):
+                for relay in self.router.settings.routes.get(self.router.route(row.from_address) or "", ()):
                     self.record_offer(relay.label, 1, now)
                 continue
             self._save([after_attempt(row._replace(crashes=crashes), UNTRIED, "", NO_LANE, now, self.queue)])
@@ -4181,14 +4193,14 @@ class Writer:
 
 # Each relay: when it is used, probed or left alone, and who is at fault when it refuses mail.
 
-MAX_TRANSACTION_RECIPIENTS = 50  # Amazon SES takes no more, and says so only after the dot.
+MAX_TRANSACTION_RECIPIENTS = 50  # Amazon SES takes no more, and says so only after the dot. See also `Wire`.
 RUN_LENGTH, LONGEST_RUN = 3, 20
 UNCERTAIN_RUN_LIMIT = 3
 EARLY_PROBES = Rate(10, HOUR)  # Refused probes that new mail may bring forward.
-RESERVED_PROBES = 3  # Of those, the last ones are kept for a new flow that comes after the stop began.
+RESERVED_PROBES = 3  # Of EARLY_PROBES, kept for mail that comes after the stop began, in a flow not yet refused.
 EARLY_PROBE_GAP, EARLY_PROBE_WITHIN = 10, 20  # Seconds since the last refusal, or else since the mail came.
 PROBE_CANDIDATES = 20  # Rows of each sender, and one more for each refused probe.
-MOST_NEW_ROWS = 100  # That a stop remembers.
+MOST_NEW_ROWS = 100  # That a stop remembers as possible probes.
 IDLE_PROBE_INTERVAL = 900
 FEWER_CONNECTIONS_FOR = 60
 SILENCE = 10  # Seconds without a reply after which a connection no longer counts as working.
@@ -4679,13 +4691,13 @@ class Scheduler:
         candidates: list[tuple[tuple[object, ...], Pick]] = []
         for row in store.entries(dict.fromkeys(ids), "placing"):
             lane, is_new = row.lane or "", row.id in stop.new_rows
-            is_for_here = lane and self._carrier(lane, row.sender, now) is relay
-            if is_for_here and self._stop_for(relay, row.sender) is stop and relay.room(lane, now) > 0:
-                likeness = int((row.sender, row.subject) in stop.flows)
+            is_for_here = lane and self._carrier(lane, row.from_address, now) is relay
+            if is_for_here and self._stop_for(relay, row.from_address) is stop and relay.room(lane, now) > 0:
+                likeness = int((row.from_address, row.subject) in stop.flows)
                 likeness += domain_of(row.mailbox or row.recipient) in stop.domains
                 # The least wins: new if the probe is early, never offered, unlike the refused, new, seldom offered.
                 rank = (is_early and not is_new, row.attempts > 0, likeness, not is_new, row.attempts)
-                candidates.append((rank, Pick(lane, row.sender, id=row.id, stop=stop)))
+                candidates.append((rank, Pick(lane, row.from_address, id=row.id, stop=stop)))
         return min(candidates, key=operator.itemgetter(0))[1] if candidates else None
 
     def _note_new_rows(self, now: float) -> None:
@@ -4700,8 +4712,8 @@ class Scheduler:
     def _note_overtaken(self, reader: Store, relay: Relay, stop: Stop) -> None:
         """Mail of the minute before a stop began is new mail too. It may be the rest of the burst that caused it."""
         rows = [row for row in reader.never_offered(MOST_NEW_ROWS) if self._clock.time() - row.since < 60]
-        for row in sorted(rows, key=lambda row: (row.sender, row.subject) in stop.flows):
-            if self._stop_for(relay, row.sender) is stop and relay in self._relays_of(row.lane or ""):
+        for row in sorted(rows, key=lambda row: (row.from_address, row.subject) in stop.flows):
+            if self._stop_for(relay, row.from_address) is stop and relay in self._relays_of(row.lane or ""):
                 stop.note_new_row(row.id, self._clock.monotonic(), is_promising=False)
 
     def has_work(self, store: Store, relay: Relay) -> bool:
@@ -6768,8 +6780,8 @@ CONDITIONS = {
     "daemon_down": ("The daemon is not running.", "Read the end of its log, and start it."),
     "stalled": ("The daemon is not working through the queue.", "Its log may name a full disk or a locked database."),
     "disk_full": ("The disk is too full to accept mail, or just was.", "Free some space on the database's disk."),
-    "relay_down": ("Relay {} is down.", "`mailqueued check` shows which step fails. Mail leaves once it is back."),
-    "relay_refusing": ("Relay {} is refusing mail.", "Read its reply, and check the account. Mail waits until then."),
+    "relay_down": ("Relay {} is down.", "`mailqueued check` shows which step fails. Mail waits, or uses a spare."),
+    "relay_refusing": ("Relay {} is refusing mail.", "See its reply and the account. Mail waits, or uses a spare."),
     "paused": ("Sending is paused {}.", "`mailqueued resume` ends an operator's pause. A relay's ends by itself."),
     "waiting": ("Mail has waited for {}.", "`mailqueued list` shows why. Mend the cause, then `mailqueued retry`."),
     "failed": ("Mail has failed in the last hour ({}).", "See `mailqueued list --state failed`, then retry or resend."),
@@ -7579,8 +7591,8 @@ def _delivery_status(row: Entry, settings: Settings) -> str:
 
 def failure_report(rows: Sequence[Entry], head: bytes, router: Router, now: float) -> Mail | None:
     """On one mail's failed rows. None where there must be no report."""
-    author, to = _report_addresses(rows[0].sender, router)
-    if not to or rows[0].sender == NULL_SENDER or re.search(rb"(?im)^content-type:\s*multipart/report", head):
+    author, to = _report_addresses(rows[0].from_address, router)
+    if not to or rows[0].from_address == NULL_SENDER or re.search(rb"(?im)^content-type:\s*multipart/report", head):
         return None
     host, boundary = router.settings.hostname, os.urandom(16).hex()
     lines = [*(row.mailbox or row.recipient, f"    {row.error}") for row in rows]
@@ -8073,7 +8085,7 @@ _TEMPLATES = {
 <p><a href="{{root}}{{back}}">{{"Back" if back else "To the front page"}}</a></p>""",
 }
 _PAGE_ADVICE = {  # For those with no shell: what to do here, and the state whose mail to show.
-    "relay_down": ("Its last error is below. Mail waits, and leaves once it is back.", ""),
+    "relay_down": ("Its last error is below. Mail waits until it is back, or uses a spare.", ""),
     "paused": ("Mail is still accepted, and waits.", ""),
     "waiting": ("Its last reply says why.", "deferred"),
     "failed": ("Retry it, or resend it to a corrected address.", "failed"),
@@ -9361,6 +9373,8 @@ def change(admin: Admin, arguments: argparse.Namespace) -> int:
         if ids:
             _print_queue(admin.rows(ids))
         print(f"{count_of(len(ids))} would be {done}")
+    if ids and command in ("retry", "release") and admin.notes().get("paused"):
+        _complain("sending is paused, so this mail waits for `mailqueued resume`")
     inapplicable = [id for id in selection.ids if state_by_id.get(id) not in MOVES[command]]
     for id in inapplicable:
         if not (state := state_by_id.get(id)):

@@ -29,6 +29,12 @@ def test_retry_all_leaves_held_and_uncertain_mail_alone(mixed, relay):
     assert sorted(relay.recipients) == ["deferred@example.org", "failed@example.org", "queued@example.org"]
 
 
+def test_a_release_during_a_pause_says_why_nothing_leaves(mixed):
+    assert "`mailqueued resume`" in mixed.run("release", "--state", "held").stderr
+    mixed.run("resume")
+    assert mixed.run("release", "--state", "uncertain").stderr == ""
+
+
 def test_held_mail_stays_until_it_is_released(mixed, relay):
     assert changed(mixed, "hold", id_of(mixed, "queued"), id_of(mixed, "deferred")) == 2
     assert all("operator" in row["error"] for row in mixed.rows(state="held"))
@@ -36,7 +42,7 @@ def test_held_mail_stays_until_it_is_released(mixed, relay):
     mixed.wait_for_event("sent", id=mixed.send(to="new@example.org"))
     assert relay.recipients == ["new@example.org"]
     assert changed(mixed, "release", "--all") == 3
-    mixed.wait_for_event("sent", count=4)
+    mixed.wait_until_recorded(count=4)
     assert states(mixed) == {"failed": "failed", "uncertain": "uncertain"}
 
 
@@ -85,7 +91,7 @@ def test_a_command_that_selects_nothing_says_how_to_select(stopped):
 def test_an_id_that_a_command_cannot_change_is_explained(mixed):
     done = mixed.run("retry", id_of(mixed, "failed"), id_of(mixed, "held"), 999, check=False)
     assert (done.returncode, done.stdout) == (1, "1 row reset\n")
-    held, missing = done.stderr.splitlines()
+    _paused, held, missing = done.stderr.splitlines()
     assert "release" in held
     assert "999" in missing
 

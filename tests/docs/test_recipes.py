@@ -46,7 +46,7 @@ def test_urgent_mail_passes_a_newsletter_and_finds_quota_left(reader, relay, ste
     earlier = [f"earlier{n}@example.org" for n in range(1798)]
     daemon.send(b"X-Mailqueued-Priority: low\r\n\r\nThe day's first newsletter.\r\n", to=earlier)
     daemon.wait_until_empty()
-    (reader.folder / "subscribers.txt").write_text("".join(f"reader{n}@example.org\n" for n in range(4)))
+    (reader.folder / "subscribers.txt").write_text("\r\n".join(f"reader{n}@example.org" for n in range(4)))
 
     listed = reader.run(script)
 
@@ -101,21 +101,24 @@ def test_curl_sends_text_html_and_an_attachment_intact(reader, relay, steps):
 def test_a_sent_and_a_failed_mail_are_found_and_sent_again(reader, relay, steps):
     mend, config, repeat = steps
     relay.fault("rcpt", "550 5.1.2 No such domain", when=lambda session: "exmaple" in session.recipient)
-    reader.configure(config)
     daemon = reader.daemon.start()
     daemon.wait_for_event("sent", id=daemon.send(to="ann@example.org", subject="Invoice"))
     daemon.wait_for_event("failed", id=daemon.send(to="bo@exmaple.org", subject="Receipt"))
 
     output = reader.run(mend)
     daemon.wait_until_empty()
+    reader.configure(config)
+    daemon.run("reload")
+    daemon.send(to="cy@example.org")
+    daemon.wait_until_empty()
     reader.run(repeat)
     daemon.wait_until_empty()
 
     assert re.search(r"sent .*ann@example.org +Invoice +250", output)
     assert re.search(r"2 +failed .*bo@exmaple.org", output)
-    expected = ["ann@example.org", "bo@example.org", "ann@example.org"]
+    expected = ["ann@example.org", "bo@example.org", "cy@example.org", "cy@example.org"]
     assert relay.recipients == [mail.message["To"] for mail in relay.mails] == expected
-    assert len({mail.message["Message-ID"] for mail in relay.mails}) == 3
+    assert len({mail.message["Message-ID"] for mail in relay.mails}) == 4
 
 
 @follows("Keep staging mail from customers")

@@ -73,6 +73,16 @@ def test_damage_in_one_mail_holds_that_mail_and_no_other(daemon, relay, submit, 
     assert sorted(relay.recipients) == ["after@example.org", "before@example.org", "new@example.org"]
 
 
+def test_a_damaged_mail_that_is_given_new_text_can_be_released(daemon, relay):
+    row_id = queue_around(daemon, "smtp", 300, 300)
+    damage_marked_text(daemon, "noise")
+    daemon.start().wait_for_event("held", id=row_id)
+    daemon.sql("update email_queue set message = 'Sound text' where id = ?", row_id)
+    daemon.run("release", row_id)
+    daemon.wait_for_event("sent", id=row_id)
+    assert [b"Sound text" in mail.data for mail in relay.mails].count(True) == 1
+
+
 def test_several_damaged_mails_in_a_row_stop_no_other(daemon, relay):
     daemon.run("pause")
     text = LINE * 300 + f"{MARK}\n" * 3 + LINE * 300
