@@ -90,6 +90,7 @@ Where a new thing goes:
 # ======================================================================================================================
 
 # ruff: noqa: E402
+# deploy/make_launcher.py copies from here
 import _socket
 import posix
 import pwd
@@ -149,9 +150,10 @@ class SendmailCall:
 
 PROGRAM = sys.argv[0].rpartition("/")[2].removesuffix(".py")  # The name that we were called by.
 _called_as = sys.argv[1:] if PROGRAM == "mailqueued" else [PROGRAM, *sys.argv[1:]]
-EARLY_CALL = SendmailCall() if _called_as[:1] == ["sendmail"] else None
-if EARLY_CALL and EARLY_CALL.hand_over(_called_as[1:]):
+EARLY_CALL: SendmailCall | None = getattr(sys.modules["__main__"], "EARLY_CALL", None)  # That the launcher has tried.
+if not EARLY_CALL and _called_as[:1] == ["sendmail"] and (EARLY_CALL := SendmailCall()).hand_over(_called_as[1:]):
     posix._exit(0)
+# up to here.
 
 import argparse
 import array
@@ -162,6 +164,7 @@ import bisect
 import codecs
 import contextlib
 import dataclasses
+import difflib
 import email.errors
 import email.header
 import email.utils
@@ -187,6 +190,7 @@ import re
 import select
 import shutil
 import signal
+import smtplib
 import socket
 import ssl
 import struct
@@ -218,8 +222,6 @@ from playhouse.apsw_ext import APSWDatabase  # type: ignore[import-untyped]
 # isort: split
 # Only some commands and settings need these, and each takes time or memory.
 lazy import ctypes
-lazy import difflib
-lazy import smtplib
 
 lazy import bottle  # type: ignore[import-untyped]
 lazy import idna

@@ -133,17 +133,9 @@ build_program() {
         fail "the new program cannot load its libraries, so it was not installed"
 }
 
-# sendmail runs once for each mail, and pip's own script spends most of that time on site and on imports.
 build_launcher() {
     packages=$("$staged/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-    cat >"$staged/bin/sendmail" <<EOF
-#!$staged/bin/python -IS
-import sys
-sys.path.append("$packages")
-from mailqueued import main
-sys.exit(main())
-EOF
-    chmod 0755 "$staged/bin/sendmail"
+    "$staged/bin/python" "$source/deploy/make_launcher.py" "$staged/bin/sendmail" "$packages/mailqueued.py"
 }
 
 # Only an environment's scripts depend on its folder's name.

@@ -4,21 +4,18 @@ import argparse
 import py_compile
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.daemon import ROOT, Daemon
+from harness.daemon import ROOT, Daemon, make_launcher
 from harness.ports import HOST
 
 from . import mail
 from .clients import Command, Connection
 
 ENTRY_POINT = "import sys\nfrom mailqueued import main\nsys.exit(main())\n"
-# As the installer writes it, but for the path: here the module and its dependencies are in two folders.
-LAUNCHER = "#!{python} -IS\nimport sys\nsys.path += {path!r}\nfrom mailqueued import main\nsys.exit(main())\n"
 
 
 @dataclass(frozen=True)
@@ -64,9 +61,7 @@ class MeasuredDaemon(Daemon):
     def linked_sendmail(self):
         """Make the launcher and the link to it, as the installer does."""
         launcher, link = self.folder / "launcher", self.folder / "sendmail"
-        path = [str(self.folder), sysconfig.get_path("purelib")]
-        launcher.write_text(LAUNCHER.format(python=sys.executable, path=path))
-        launcher.chmod(0o755)
+        make_launcher(launcher, self.folder / "mailqueued.py")
         link.symlink_to(launcher)
         return Command(link, self.environment() | {"MAILQUEUED_INGRESS_LISTEN": self.socket_address})
 

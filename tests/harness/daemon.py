@@ -17,6 +17,7 @@ import re
 import smtplib
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -81,6 +82,12 @@ def to_toml(config):
             for table in content:
                 lines += [f"[[{section}]]", *pairs(table)]
     return "\n".join(lines) + "\n"
+
+
+def make_launcher(script, module, *, with_libraries=True):
+    """Write `sendmail` as the installer does, but for a module that lies apart from its libraries."""
+    libraries = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")] if with_libraries else []
+    subprocess.run([sys.executable, ROOT / "deploy/make_launcher.py", script, module, *libraries], check=True)
 
 
 class Daemon(Process):

@@ -7,12 +7,11 @@ import select
 import socket
 import subprocess
 import sys
-import sysconfig
 import threading
 import time
 
 import pytest
-from harness.daemon import ROOT, Daemon, clean_environment, patched
+from harness.daemon import ROOT, Daemon, clean_environment, make_launcher, patched
 from harness.ports import HOST
 from harness.programs import need
 from harness.relay import Relay
@@ -36,13 +35,10 @@ class Caller:
     def __init__(self, folder):
         self.socket = folder / "smtp.sock"
         self._commands = {"usual": [*patched(""), "sendmail"]}
-        libraries = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
-        for kind, paths in {"shortcut": [], "installed": libraries}.items():
+        for kind in ("shortcut", "installed"):
             launcher = folder / kind / "sendmail"
             launcher.parent.mkdir()
-            launcher.write_text(
-                f"import sys\nsys.path += {[str(ROOT), *paths]}\nfrom mailqueued import main\nsys.exit(main())\n"
-            )
+            make_launcher(launcher, ROOT / "mailqueued.py", with_libraries=kind == "installed")
             self._commands[kind] = [sys.executable, "-IS", launcher]
 
     def config(self, **ingress):
@@ -152,7 +148,7 @@ def test_the_shortcut_imports_next_to_nothing(shared):
     route.mail_for(recipient)
     before, after = (set(re.findall(r"\| +(\S+)$", text.decode(), re.MULTILINE)) for text in (bare, done.stderr))
     assert "_socket" in after
-    assert after - before <= {"_socket", "pwd", "mailqueued"}
+    assert after - before <= {"_socket", "pwd"}
 
 
 @pytest.mark.parametrize("size", [SHORTCUT_LIMIT, SHORTCUT_LIMIT + 1, SHORTCUT_LIMIT + 2, 900_000])
