@@ -11,10 +11,9 @@ STRANGER = 61012
 def running_as(uid):
     """Libraries are imported first, as Python and the virtual environment may be out of that user's reach."""
     return patched(f"""
-        import encodings.idna, encodings.utf_8_sig, os, urllib.request, uvloop, waitress
-        from cryptography.hazmat.primitives import hashes, serialization
-        from cryptography.hazmat.primitives.asymmetric import padding, rsa, utils
-        import cryptography.hazmat.backends.openssl
+        import cryptography.hazmat.backends.openssl, encodings.idna, encodings.utf_8_sig, os
+        for name in dir(mailqueued):
+            getattr(mailqueued, name)  # Resolves a lazy import.
         os.setgroups([])
         os.setgid({uid})
         os.setuid({uid})
