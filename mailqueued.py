@@ -9214,9 +9214,8 @@ def _complain(message: str) -> None:
     print(f"mailqueued: {printable(message)}", file=sys.stderr)
 
 
-type Command = Callable[
-    [argparse.Namespace], int
-]  # The arguments also have the config's `file`, and a way to `load` it.
+# The arguments also have the config's `file`, and a way to `load` it.
+type Command = Callable[[argparse.Namespace], int]
 
 
 def with_database(command: Callable[[Admin, argparse.Namespace], int]) -> Command:
