@@ -14,6 +14,7 @@ def start(make_daemon, relay):
     def start():
         stall = relay.fault("dot", STALL, times=1)
         daemon = make_daemon(relay, program=patched("mailqueued.SILENCE = 1"))
+        daemon.wait_for_event("relay_up")  # Or the mail would open a second connection beside the probe's.
         daemon.send(to="slow@example.org")
         daemon.wait_for(lambda: stall.hits)
         return daemon
@@ -42,6 +43,7 @@ def test_a_slow_relay_at_its_connection_limit_is_neither_down_nor_hammered(start
 def test_a_relay_that_is_down_is_still_probed_after_its_silent_connection_has_taken_mail(make_daemon, relay):
     stall = relay.fault("dot", STALL, times=1)
     daemon = make_daemon(relay, program=patched("mailqueued.SILENCE = 1"))
+    daemon.wait_for_event("relay_up")  # Or the mail would open a second connection beside the probe's.
     slow = daemon.send(to="slow@example.org")
     daemon.wait_for(lambda: stall.hits)
     outage = relay.fault("greeting", "421 4.3.2 Service not available")
