@@ -15,7 +15,9 @@ async def doomed(*arguments, _original=mailqueued.{0}):
             await asyncio.sleep(0.02)
         raise RuntimeError("scripted death")
 
-    await asyncio.gather(_original(*arguments), die())
+    async with asyncio.TaskGroup() as both:  # So the real task ends too, as it would if the fault were its own.
+        both.create_task(_original(*arguments))
+        both.create_task(die())
 
 mailqueued.{0} = doomed
 """
