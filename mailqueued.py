@@ -3210,12 +3210,17 @@ class Transactions(Database):
         self._start_afresh()
 
     def begin_as_daemon(self) -> None:
+        """Write nothing once a file has gone: without the lock file, another daemon may own the rows in flight."""
         self.begin()
         try:
             while self._value("PRAGMA schema_version") != self._triggers_chosen_at:
                 self.rollback()  # The change of triggers must not be undone with a transaction that fails.
                 self._choose_triggers()
                 self.begin()
+            if not self.is_in_place():  # Under the write lock, so a successor's recovery comes after our commit.
+                self.rollback()
+                self.check_file()
+                raise StoreError("the database was out of place for a moment")
         except Exception:
             self.rollback()
             raise
@@ -6065,7 +6070,7 @@ class Cycle:
 
     def _come_round(self) -> None:
         if not self.reader.is_in_place():
-            self.writer.request_transaction()  # After which the writer rescues what it can, and stops the daemon.
+            self.writer.request_transaction()  # At which the writer rescues what it can, and stops the daemon.
             return
         if self.scheduler.clock_has_jumped():
             self.writer.must(lambda: self.store.correct_times(time.time()))

@@ -2,10 +2,12 @@
 
 import re
 import shutil
+import signal
 import smtplib
 from pathlib import Path
 
 import pytest
+from harness.daemon import patched
 from harness.relay import STALL
 from traffic import Traffic, audit, wait_until_settled
 
@@ -56,6 +58,7 @@ def test_no_mail_is_acknowledged_afterwards_and_the_waiting_mail_is_saved(daemon
     assert getattr(refusal.value, "smtp_code", 421) in range(400, 500)
     follow_the_advice(daemon)
     (row,) = daemon.rows(to_address="waiting@example.org")
+    assert not daemon.rows(to_address="late@example.org"), "its client will send it again"
     daemon.run("release", row["id"], check=False)
     daemon.run("resume")
     daemon.wait_for_event("sent", id=row["id"])
@@ -108,10 +111,40 @@ def test_a_removed_lock_file_does_not_let_a_second_daemon_send_mail_twice(daemon
     daemon.wait_for(lambda: stall.hits)
     Path(f"{daemon.database}-lock").unlink()
     second = make_daemon(relay, {"queue": {"path": daemon.database}}, start=False).start(wait=False)
-    second.wait_for(lambda: not second.running or not daemon.running or stall.hits > 1)
-    assert not (daemon.running and second.running)
+    last_words(daemon)
+    second.wait_for(lambda: stall.hits > 1)
     stall.clear()
-    daemon.stop()
-    second.stop()
-    wait_until_settled(daemon.start())
-    audit(daemon, relay, ["user@example.org"])
+    second.wait_until_empty()
+    assert relay.recipients == ["user@example.org"]
+
+
+# Stops dead with the record of its first job still to be written, as a stalled machine might.
+FREEZING = patched("""
+    import os, signal
+    finish = mailqueued.Dispatcher.finish
+
+    def finish_and_freeze(*arguments):
+        mailqueued.Dispatcher.finish = finish
+        finish(*arguments)
+        os.write(1, b"freezing\\n")
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    mailqueued.Dispatcher.finish = finish_and_freeze
+""")
+
+
+def test_a_daemon_that_has_lost_its_lock_does_not_requeue_what_its_successor_sends(make_daemon, relay):
+    relay.fault("data", "451 4.3.0 Later", times=1)
+    reply = relay.fault("dot", STALL, take=True, times=1)
+    first = make_daemon(relay, program=FREEZING)
+    first.insert()
+    first.wait_for(lambda: "freezing" in first.log())
+    Path(f"{first.database}-lock").unlink()
+    second = make_daemon(relay, {"queue": {"path": first.database}})
+    second.wait_for(lambda: reply.hits)
+    first.send_signal(signal.SIGCONT)
+    last_words(first)
+    reply.clear()
+    wait_until_settled(second)
+    assert second.rows() == []
+    assert relay.recipients == ["user@example.org"]
