@@ -3048,6 +3048,7 @@ class Database:
             return
         rescue = Path(f"{self.path}-rescued-{int(time.time())}")
         with contextlib.suppress(StoreError, Damaged, OSError):
+            self.rollback()
             self._sqlite.set_busy_timeout(5000)
             if self._identify()[0] == self._inodes[0] and self.empty_wal():
                 raise UserError(f"a side file of {self.path} was removed; the queue is whole, and needs a restart")
@@ -3217,10 +3218,7 @@ class Transactions(Database):
                 self.rollback()  # The change of triggers must not be undone with a transaction that fails.
                 self._choose_triggers()
                 self.begin()
-            if not self.is_in_place():  # Under the write lock, so a successor's recovery comes after our commit.
-                self.rollback()
-                self.check_file()
-                raise StoreError("the database was out of place for a moment")
+            self.check_file()  # Under the write lock, so a successor's recovery comes after our commit.
         except Exception:
             self.rollback()
             raise

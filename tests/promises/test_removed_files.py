@@ -116,6 +116,7 @@ def test_a_removed_lock_file_does_not_let_a_second_daemon_send_mail_twice(daemon
     stall.clear()
     second.wait_until_empty()
     assert relay.recipients == ["user@example.org"]
+    audit(second, relay, ["user@example.org"])
 
 
 # Stops dead with the record of its first job still to be written, as a stalled machine might.
